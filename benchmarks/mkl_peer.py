@@ -15,6 +15,10 @@ class _Description(ctypes.Structure):
     _fields_ = [("type", ctypes.c_int), ("mode", ctypes.c_int), ("diag", ctypes.c_int)]
 
 
+class _Complex(ctypes.Structure):
+    _fields_ = [("real", ctypes.c_double), ("imag", ctypes.c_double)]
+
+
 def load(threads):
     """The library, or None. It shares our OpenMP runtime, so that neither's idle threads spin against the other's."""
     os.environ.setdefault("MKL_THREADING_LAYER", "GNU")
@@ -38,15 +42,16 @@ def product(mkl, matrix, x, y, transposed=False):
     arrays = (starts[:-1], starts[1:], columns, matrix.data, x, y)
     *stored, source, target = (ctypes.c_void_p(array.ctypes.data) for array in arrays)
     handle, general = ctypes.c_void_p(), _Description(_GENERAL, 40, 50)
-    _check(mkl.mkl_sparse_d_create_csr(ctypes.byref(handle), 0, *matrix.shape, *stored))
-    operation, one, zero = _TRANSPOSED if transposed else _PLAIN, ctypes.c_double(1), ctypes.c_double(0)
+    prefix, number = ("mkl_sparse_z", _Complex) if matrix.dtype.kind == "c" else ("mkl_sparse_d", ctypes.c_double)
+    _check(mkl[f"{prefix}_create_csr"](ctypes.byref(handle), 0, *matrix.shape, *stored))
+    operation, one, zero = _TRANSPOSED if transposed else _PLAIN, number(1), number(0)
     if x.ndim == 1:
         _check(mkl.mkl_sparse_set_mv_hint(handle, operation, general, 100_000))
-        call = partial(mkl.mkl_sparse_d_mv, operation, one, handle, general, source, zero, target)
+        call = partial(mkl[f"{prefix}_mv"], operation, one, handle, general, source, zero, target)
     else:
         k = x.shape[1]
         _check(mkl.mkl_sparse_set_mm_hint(handle, operation, general, _BY_ROWS, k, 100_000))
-        call = partial(mkl.mkl_sparse_d_mm, operation, one, handle, general, _BY_ROWS, source, k, k, zero, target, k)
+        call = partial(mkl[f"{prefix}_mm"], operation, one, handle, general, _BY_ROWS, source, k, k, zero, target, k)
     _check(mkl.mkl_sparse_optimize(handle))
     return lambda alive=arrays: _check(call())
 

@@ -1,43 +1,57 @@
-"""SpMV with each matrix of a folder that has over 50,000 entries, beside SciPy; and the cost of a call itself."""
+"""SpMV with each matrix of a folder that has over 20,000 entries, beside MKL and SciPy; and the cost of a call itself."""
 
 import argparse
-import time
 from functools import partial
 from pathlib import Path
 from statistics import geometric_mean
 
 import families
+import mkl_peer
 import numpy as np
 from timing import interleaved, row, table
 
 import ust_dist as ud
+from ust_dist.comm.base import SelfComm
+from ust_dist.linalg.worker import Worker, WorkerSettings
+
+PEERS = ("mkl", "scipy")
 
 
-def measure(matrix, label):
+def measure(matrix, label, mkl):
+    """The µs of each library's product, our format, and its bytes."""
     x = np.random.default_rng(0).random(matrix.shape[1]).astype(matrix.dtype)
-    began = time.perf_counter()
+    y = np.empty(matrix.shape[0], matrix.dtype)
     with ud.distribute(matrix, device="cpu") as A:
-        setup, xd = (time.perf_counter() - began) * 1e3, A.scatter(x)
+        xd = A.scatter(x)
         yd = A @ xd
-        times = interleaved({"ours": partial(A.matmul, xd, out=yd), "scipy": partial(matrix.dot, x)}, 15, 100)
-        families.check(yd.gather(), matrix @ x, label)
-        return times["ours"], times["scipy"], setup, *families.formats(A)
+        runs = {
+            "ours": partial(A.matmul, xd, out=yd),
+            "mkl": mkl_peer.product(mkl, matrix, x, y),
+            "scipy": partial(matrix.dot, x),
+        }
+        times = interleaved(runs, 15, 100)
+        for found in (yd.gather(), y):
+            families.check(found, matrix @ x, label)
+        return {name: 1e3 * each for name, each in times.items()}, *families.formats(A)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
+    folder = parser.parse_args().folder
+    if not (mkl := mkl_peer.load(Worker.open(SelfComm(), WorkerSettings("cpu")).device.threads)):
+        parser.error("MKL is not installed")
     ratios = []
-    table("<Matrix", "Entries", "<Format", "Bytes/entry", "Ours, µs", "SciPy / ours", "Set-up repaid after")
-    for path in sorted(parser.parse_args().folder.iterdir(), key=lambda path: path.name.lower()):
-        if (matrix := ud.read(path).to_scipy()).nnz > 50_000:
-            ours, peer, setup, name, stored = measure(matrix.astype(np.result_type(matrix.dtype, float)), path)
-            ratios.append(peer / ours)
-            repaid = f"{setup / (peer - ours):,.0f}" if peer > ours else "never"
+    table("<Matrix", "Entries", "<Format", "Bytes/entry", "Ours, µs", "MKL / ours", "SciPy / ours")
+    for path in sorted(folder.iterdir(), key=lambda path: path.name.lower()):
+        if (matrix := ud.read(path).to_scipy().tocsr()).nnz > 20_000:
+            times, name, stored = measure(matrix.astype(np.result_type(matrix.dtype, float)), path, mkl)
+            ratios.append([times[peer] / times["ours"] for peer in PEERS])
             facts = path.name.partition(".")[0], f"{matrix.nnz:,}", name, f"{stored / matrix.nnz:.1f}"
-            row(*facts, f"{ours * 1e3:.0f}", f"{ratios[-1]:.2f}", repaid)
-    print(f"\nGeometric mean: {geometric_mean(ratios):.2f}")
-    print(f"One call with a 4 x 4 matrix: {measure(ud.read('gallery:poisson2d:2').to_scipy(), 'tiny')[0] * 1e3:.1f} µs")
+            row(*facts, f"{times['ours']:.0f}", *(f"{ratio:.2f}" for ratio in ratios[-1]))
+    row("Geometric mean", "", "", "", "", *(f"{geometric_mean(column):.2f}" for column in zip(*ratios, strict=True)))
+    tiny = measure(ud.read("gallery:poisson2d:2").to_scipy(), "tiny", mkl)[0]
+    print(f"\nOne call with a 4 x 4 matrix: ours {tiny['ours']:.1f} µs, MKL's through ctypes {tiny['mkl']:.1f} µs")
 
 
 if __name__ == "__main__":

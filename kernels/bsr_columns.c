@@ -42,7 +42,7 @@ static __attribute__((noinline)) void product_work(
     const int64* __restrict__ task_stop,
     int64* __restrict__ nonfinite
 ) {
-    #pragma omp for schedule(static)
+    #pragma omp for schedule(static) nowait
     for (int64 task = 0; task < tasks; ++task) {
         double watch[4];
         #pragma GCC unroll 32
@@ -106,7 +106,6 @@ static __attribute__((noinline)) void product_work(
         const boolean seen = total != total;
         if (seen) {
             nonfinite[task] = 1;
-            nonfinite[tasks] = 1;
         }
     }
 }
@@ -131,56 +130,54 @@ static __attribute__((noinline)) void mend_work(
     int64* __restrict__ nonfinite
 ) {
     // A NaN may have come from padding, so the rows that have one are summed again without that.
-    if (nonfinite[tasks] > 0) {
-        #pragma omp for schedule(static)
-        for (int64 task = 0; task < tasks; ++task) {
-            if (nonfinite[task] > 0) {
-                nonfinite[task] = 0;
-                for (int64 p0 = task_start[task]; p0 < task_stop[task]; ++p0) {
-                    for (int64 column = first_column; column < last_column; column += 4) {
-                        double acc[12];
-                        for (int64 n = 0; n < 12; ++n) {
-                            acc[n] = 0.0;
-                        }
-                        double acc_2[12];
-                        for (int64 n = 0; n < 12; ++n) {
-                            acc_2[n] = 0.0;
-                        }
-                        const int64 end1 = (int64)pos1[p0 + 1];
-                        for (int64 p1 = (int64)pos1[p0]; p1 < end1; ++p1) {
-                            const int64 col_block = (int64)crd1[p1];
-                            for (int64 row_within = 0; row_within < 3; ++row_within) {
-                                const int64 p2 = p1 * 3 + row_within;
-                                for (int64 col_within = 0; col_within < 3; ++col_within) {
-                                    const int64 p3 = p2 * 3 + col_within;
-                                    const int64 from = (col_block * 3 + col_within) * columns;
-                                    const double value = values[p3];
-                                    for (int64 k = 0; k < 4; ++k) {
-                                        const int64 own = row_within * 4 + k;
-                                        acc[own] += value * x[from + (column + k)];
-                                        if (present[p3 / 8] & 128 >> p3 % 8) {
-                                            acc_2[own] += value * x[from + (column + k)];
-                                        }
+    #pragma omp for schedule(static) nowait
+    for (int64 task = 0; task < tasks; ++task) {
+        if (nonfinite[task] > 0) {
+            nonfinite[task] = 0;
+            for (int64 p0 = task_start[task]; p0 < task_stop[task]; ++p0) {
+                for (int64 column = first_column; column < last_column; column += 4) {
+                    double acc[12];
+                    for (int64 n = 0; n < 12; ++n) {
+                        acc[n] = 0.0;
+                    }
+                    double acc_2[12];
+                    for (int64 n = 0; n < 12; ++n) {
+                        acc_2[n] = 0.0;
+                    }
+                    const int64 end1 = (int64)pos1[p0 + 1];
+                    for (int64 p1 = (int64)pos1[p0]; p1 < end1; ++p1) {
+                        const int64 col_block = (int64)crd1[p1];
+                        for (int64 row_within = 0; row_within < 3; ++row_within) {
+                            const int64 p2 = p1 * 3 + row_within;
+                            for (int64 col_within = 0; col_within < 3; ++col_within) {
+                                const int64 p3 = p2 * 3 + col_within;
+                                const int64 from = (col_block * 3 + col_within) * columns;
+                                const double value = values[p3];
+                                for (int64 k = 0; k < 4; ++k) {
+                                    const int64 own = row_within * 4 + k;
+                                    acc[own] += value * x[from + (column + k)];
+                                    if (present[p3 / 8] & 128 >> p3 % 8) {
+                                        acc_2[own] += value * x[from + (column + k)];
                                     }
                                 }
                             }
                         }
-                        if (beta == 0.0) {
-                            for (int64 within = 0; within < 3; ++within) {
-                                for (int64 k = 0; k < 4; ++k) {
-                                    if (acc[within * 4 + k] != acc[within * 4 + k]) {
-                                        const int64 to = (p0 * 3 + within) * columns;
-                                        y[to + column + k] = alpha * acc_2[within * 4 + k];
-                                    }
+                    }
+                    if (beta == 0.0) {
+                        for (int64 within = 0; within < 3; ++within) {
+                            for (int64 k = 0; k < 4; ++k) {
+                                if (acc[within * 4 + k] != acc[within * 4 + k]) {
+                                    const int64 to = (p0 * 3 + within) * columns;
+                                    y[to + column + k] = alpha * acc_2[within * 4 + k];
                                 }
                             }
-                        } else {
-                            for (int64 within = 0; within < 3; ++within) {
-                                for (int64 k = 0; k < 4; ++k) {
-                                    if (acc[within * 4 + k] != acc[within * 4 + k]) {
-                                        const int64 to = (p0 * 3 + within) * columns;
-                                        y[to + column + k] = alpha * acc_2[within * 4 + k] + beta * y[to + column + k];
-                                    }
+                        }
+                    } else {
+                        for (int64 within = 0; within < 3; ++within) {
+                            for (int64 k = 0; k < 4; ++k) {
+                                if (acc[within * 4 + k] != acc[within * 4 + k]) {
+                                    const int64 to = (p0 * 3 + within) * columns;
+                                    y[to + column + k] = alpha * acc_2[within * 4 + k] + beta * y[to + column + k];
                                 }
                             }
                         }

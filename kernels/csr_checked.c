@@ -33,7 +33,7 @@ static __attribute__((noinline)) void product_work(
     int64 task_stop_length,
     int64* __restrict__ fault
 ) {
-    #pragma omp for schedule(static)
+    #pragma omp for schedule(static) nowait
     for (int64 task = 0; task < tasks; ++task) {
         for (int64 p0 = (*(int64*)checked(task_start, task, sizeof(int64), task_start_length, 6, fault)); p0 < (*(int64*)checked(task_stop, task, sizeof(int64), task_stop_length, 7, fault)); ++p0) {
             double acc[1];

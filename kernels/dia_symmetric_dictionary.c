@@ -7,6 +7,7 @@ typedef unsigned char boolean;
 typedef int int32;
 typedef long long int64;
 typedef unsigned char uint8;
+typedef unsigned long long uint64;
 static inline double double_unless_nan(double a, double then, double otherwise) { return a == a ? then : otherwise; }
 #ifndef VECTOR_BYTES
 #if defined __AVX512F__
@@ -17,6 +18,12 @@ static inline double double_unless_nan(double a, double then, double otherwise) 
 #define VECTOR_BYTES 16
 #endif
 #endif
+static inline uint8 uint8_of_lane(const uint8* first, int64 lane, int64 lanes) {
+    const int64 count = lanes < 8 / sizeof *first ? lanes : 8 / sizeof *first;
+    uint64 word = 0;
+    __builtin_memcpy(&word, first + lane / count * count, count * sizeof *first);
+    return __BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__ ? word >> lane % count * 8 * sizeof *first : first[lane];
+}
 enum { double_x8_lanes = (64 < VECTOR_BYTES ? 64 : VECTOR_BYTES) / 8 };
 typedef double double_x8 __attribute__((vector_size(double_x8_lanes * 8), aligned(8)));
 static inline double_x8 double_x8_unless_nan(double_x8 a, double_x8 then, double_x8 otherwise) {
@@ -42,7 +49,7 @@ static __attribute__((noinline)) void product_work(
     const int64* __restrict__ task_stop,
     int64* __restrict__ nonfinite
 ) {
-    #pragma omp for schedule(static)
+    #pragma omp for schedule(static) nowait
     for (int64 task = 0; task < tasks; ++task) {
         double watch[32];
         #pragma GCC unroll 32
@@ -74,7 +81,7 @@ static __attribute__((noinline)) void product_work(
                                 const int64 from = item * 32 + row_within + diagonal;
                                 double_x8 gathered;
                                 #pragma GCC unroll 16
-                                for (int64 l = 0; l < double_x8_lanes; ++l) gathered[l] = values[codes[p1 + l]];
+                                for (int64 l = 0; l < double_x8_lanes; ++l) gathered[l] = values[uint8_of_lane(&codes[p1], l, double_x8_lanes)];
                                 const double_x8 value = gathered;
                                 *(double_x8*)&acc[row_within] += value * *(const double_x8*)&x[from];
                             }
@@ -101,7 +108,7 @@ static __attribute__((noinline)) void product_work(
                                     const int64 from = item * 32 + col_within - diagonal;
                                     double_x8 gathered;
                                     #pragma GCC unroll 16
-                                    for (int64 l = 0; l < double_x8_lanes; ++l) gathered[l] = values[codes[p1 + l]];
+                                    for (int64 l = 0; l < double_x8_lanes; ++l) gathered[l] = values[uint8_of_lane(&codes[p1], l, double_x8_lanes)];
                                     const double_x8 value = gathered;
                                     *(double_x8*)&acc[col_within] += value * *(const double_x8*)&x[from];
                                 }
@@ -170,7 +177,7 @@ static __attribute__((noinline)) void product_work(
                             const int64 from = item * 32 + row_within + diagonal;
                             double_x8 gathered;
                             #pragma GCC unroll 16
-                            for (int64 l = 0; l < double_x8_lanes; ++l) gathered[l] = values[codes[p1 + l]];
+                            for (int64 l = 0; l < double_x8_lanes; ++l) gathered[l] = values[uint8_of_lane(&codes[p1], l, double_x8_lanes)];
                             const double_x8 value = gathered;
                             *(double_x8*)&acc[row_within] += value * *(const double_x8*)&x[from];
                         }
@@ -186,7 +193,7 @@ static __attribute__((noinline)) void product_work(
                                 const int64 from = item * 32 + col_within - diagonal;
                                 double_x8 gathered;
                                 #pragma GCC unroll 16
-                                for (int64 l = 0; l < double_x8_lanes; ++l) gathered[l] = values[codes[p1 + l]];
+                                for (int64 l = 0; l < double_x8_lanes; ++l) gathered[l] = values[uint8_of_lane(&codes[p1], l, double_x8_lanes)];
                                 const double_x8 value = gathered;
                                 *(double_x8*)&acc[col_within] += value * *(const double_x8*)&x[from];
                             }
@@ -216,7 +223,6 @@ static __attribute__((noinline)) void product_work(
         const boolean seen = total != total;
         if (seen) {
             nonfinite[task] = 1;
-            nonfinite[tasks] = 1;
         }
     }
 }
@@ -240,65 +246,63 @@ static __attribute__((noinline)) void mend_work(
     int64* __restrict__ nonfinite
 ) {
     // A NaN may have come from padding, so the rows that have one are summed again without that.
-    if (nonfinite[tasks] > 0) {
-        #pragma omp for schedule(static)
-        for (int64 task = 0; task < tasks; ++task) {
-            if (nonfinite[task] > 0) {
-                nonfinite[task] = 0;
-                for (int64 item = task_start[task]; item < task_stop[task]; ++item) {
-                    double acc[32];
-                    for (int64 n = 0; n < 32; ++n) {
-                        acc[n] = 0.0;
+    #pragma omp for schedule(static) nowait
+    for (int64 task = 0; task < tasks; ++task) {
+        if (nonfinite[task] > 0) {
+            nonfinite[task] = 0;
+            for (int64 item = task_start[task]; item < task_stop[task]; ++item) {
+                double acc[32];
+                for (int64 n = 0; n < 32; ++n) {
+                    acc[n] = 0.0;
+                }
+                double acc_2[32];
+                for (int64 n = 0; n < 32; ++n) {
+                    acc_2[n] = 0.0;
+                }
+                const int64 end0 = (int64)pos0[1];
+                for (int64 p0 = (int64)pos0[0]; p0 < end0; ++p0) {
+                    const int64 diagonal = (int64)crd0[p0];
+                    for (int64 row_within = 0; row_within < 32; ++row_within) {
+                        if (item * 32 + row_within >= 0 && item * 32 + row_within < rows && (item * 32 + row_within + diagonal >= 0 && item * 32 + row_within + diagonal < cols)) {
+                            const int64 p1 = p0 * rows + (item * 32 + row_within);
+                            const int64 from = item * 32 + row_within + diagonal;
+                            const double value = values[codes[p1]];
+                            acc[row_within] += value * x[from];
+                            if (present[p1 / 8] & 128 >> p1 % 8) {
+                                acc_2[row_within] += value * x[from];
+                            }
+                        }
                     }
-                    double acc_2[32];
-                    for (int64 n = 0; n < 32; ++n) {
-                        acc_2[n] = 0.0;
-                    }
-                    const int64 end0 = (int64)pos0[1];
-                    for (int64 p0 = (int64)pos0[0]; p0 < end0; ++p0) {
-                        const int64 diagonal = (int64)crd0[p0];
-                        for (int64 row_within = 0; row_within < 32; ++row_within) {
-                            if (item * 32 + row_within >= 0 && item * 32 + row_within < rows && (item * 32 + row_within + diagonal >= 0 && item * 32 + row_within + diagonal < cols)) {
-                                const int64 p1 = p0 * rows + (item * 32 + row_within);
-                                const int64 from = item * 32 + row_within + diagonal;
+                }
+                const int64 end0_2 = (int64)pos0[1];
+                for (int64 p0 = (int64)pos0[0]; p0 < end0_2; ++p0) {
+                    const int64 diagonal = (int64)crd0[p0];
+                    if (diagonal != 0) {
+                        for (int64 col_within = 0; col_within < 32; ++col_within) {
+                            if (item * 32 + col_within - diagonal >= 0 && item * 32 + col_within - diagonal < rows && (item * 32 + col_within >= 0 && item * 32 + col_within < cols)) {
+                                const int64 p1 = p0 * rows + (item * 32 + col_within - diagonal);
+                                const int64 from = item * 32 + col_within - diagonal;
                                 const double value = values[codes[p1]];
-                                acc[row_within] += value * x[from];
+                                acc[col_within] += value * x[from];
                                 if (present[p1 / 8] & 128 >> p1 % 8) {
-                                    acc_2[row_within] += value * x[from];
+                                    acc_2[col_within] += value * x[from];
                                 }
                             }
                         }
                     }
-                    const int64 end0_2 = (int64)pos0[1];
-                    for (int64 p0 = (int64)pos0[0]; p0 < end0_2; ++p0) {
-                        const int64 diagonal = (int64)crd0[p0];
-                        if (diagonal != 0) {
-                            for (int64 col_within = 0; col_within < 32; ++col_within) {
-                                if (item * 32 + col_within - diagonal >= 0 && item * 32 + col_within - diagonal < rows && (item * 32 + col_within >= 0 && item * 32 + col_within < cols)) {
-                                    const int64 p1 = p0 * rows + (item * 32 + col_within - diagonal);
-                                    const int64 from = item * 32 + col_within - diagonal;
-                                    const double value = values[codes[p1]];
-                                    acc[col_within] += value * x[from];
-                                    if (present[p1 / 8] & 128 >> p1 % 8) {
-                                        acc_2[col_within] += value * x[from];
-                                    }
-                                }
-                            }
+                }
+                if (beta == 0.0) {
+                    for (int64 within = 0; within < 32; ++within) {
+                        if (acc[within] != acc[within] && (item * 32 + within >= 0 && item * 32 + within < rows)) {
+                            const int64 to = item * 32 + within;
+                            y[to] = alpha * acc_2[within];
                         }
                     }
-                    if (beta == 0.0) {
-                        for (int64 within = 0; within < 32; ++within) {
-                            if (acc[within] != acc[within] && (item * 32 + within >= 0 && item * 32 + within < rows)) {
-                                const int64 to = item * 32 + within;
-                                y[to] = alpha * acc_2[within];
-                            }
-                        }
-                    } else {
-                        for (int64 within = 0; within < 32; ++within) {
-                            if (acc[within] != acc[within] && (item * 32 + within >= 0 && item * 32 + within < rows)) {
-                                const int64 to = item * 32 + within;
-                                y[to] = alpha * acc_2[within] + beta * y[to];
-                            }
+                } else {
+                    for (int64 within = 0; within < 32; ++within) {
+                        if (acc[within] != acc[within] && (item * 32 + within >= 0 && item * 32 + within < rows)) {
+                            const int64 to = item * 32 + within;
+                            y[to] = alpha * acc_2[within] + beta * y[to];
                         }
                     }
                 }

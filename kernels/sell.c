@@ -8,6 +8,7 @@ typedef short int16;
 typedef int int32;
 typedef long long int64;
 typedef unsigned char uint8;
+typedef unsigned long long uint64;
 #ifndef VECTOR_BYTES
 #if defined __AVX512F__
 #define VECTOR_BYTES 64
@@ -17,6 +18,12 @@ typedef unsigned char uint8;
 #define VECTOR_BYTES 16
 #endif
 #endif
+static inline int16 int16_of_lane(const int16* first, int64 lane, int64 lanes) {
+    const int64 count = lanes < 8 / sizeof *first ? lanes : 8 / sizeof *first;
+    uint64 word = 0;
+    __builtin_memcpy(&word, first + lane / count * count, count * sizeof *first);
+    return __BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__ ? word >> lane % count * 8 * sizeof *first : first[lane];
+}
 enum { double_x8_lanes = (64 < VECTOR_BYTES ? 64 : VECTOR_BYTES) / 8 };
 typedef double double_x8 __attribute__((vector_size(double_x8_lanes * 8), aligned(8)));
 static inline double_x8 double_x8_unless_nan(double_x8 a, double_x8 then, double_x8 otherwise) {
@@ -41,7 +48,7 @@ static __attribute__((noinline)) void product_work(
     const int64* __restrict__ task_stop,
     int64* __restrict__ nonfinite
 ) {
-    #pragma omp for schedule(static)
+    #pragma omp for schedule(static) nowait
     for (int64 task = 0; task < tasks; ++task) {
         double watch[8];
         #pragma GCC unroll 32
@@ -66,7 +73,7 @@ static __attribute__((noinline)) void product_work(
                     const double_x8 value = *(const double_x8*)&values[p2];
                     double_x8 gathered;
                     #pragma GCC unroll 16
-                    for (int64 l = 0; l < double_x8_lanes; ++l) gathered[l] = x[p0 * 8 + (row_within + l) + (int64)crd3[p2 + l]];
+                    for (int64 l = 0; l < double_x8_lanes; ++l) gathered[l] = x[p0 * 8 + (row_within + l) + (int64)int16_of_lane(&crd3[p2], l, double_x8_lanes)];
                     *(double_x8*)&acc[row_within] += value * gathered;
                 }
             }
@@ -92,7 +99,6 @@ static __attribute__((noinline)) void product_work(
         const boolean seen = total != total;
         if (seen) {
             nonfinite[task] = 1;
-            nonfinite[tasks] = 1;
         }
     }
 }
@@ -115,46 +121,44 @@ static __attribute__((noinline)) void mend_work(
     int64* __restrict__ nonfinite
 ) {
     // A NaN may have come from padding, so the rows that have one are summed again without that.
-    if (nonfinite[tasks] > 0) {
-        #pragma omp for schedule(static)
-        for (int64 task = 0; task < tasks; ++task) {
-            if (nonfinite[task] > 0) {
-                nonfinite[task] = 0;
-                for (int64 p0 = task_start[task]; p0 < task_stop[task]; ++p0) {
-                    double acc[8];
-                    for (int64 n = 0; n < 8; ++n) {
-                        acc[n] = 0.0;
-                    }
-                    double acc_2[8];
-                    for (int64 n = 0; n < 8; ++n) {
-                        acc_2[n] = 0.0;
-                    }
-                    const int64 end1 = (int64)pos1[p0 + 1];
-                    for (int64 p1 = (int64)pos1[p0]; p1 < end1; ++p1) {
-                        for (int64 row_within = 0; row_within < 8; ++row_within) {
-                            const int64 p2 = p1 * 8 + row_within;
-                            const int64 diagonal = (int64)crd3[p2];
-                            const int64 from = p0 * 8 + row_within + diagonal;
-                            const double value = values[p2];
-                            acc[row_within] += value * x[from];
-                            if (present[p2 / 8] & 128 >> p2 % 8) {
-                                acc_2[row_within] += value * x[from];
-                            }
+    #pragma omp for schedule(static) nowait
+    for (int64 task = 0; task < tasks; ++task) {
+        if (nonfinite[task] > 0) {
+            nonfinite[task] = 0;
+            for (int64 p0 = task_start[task]; p0 < task_stop[task]; ++p0) {
+                double acc[8];
+                for (int64 n = 0; n < 8; ++n) {
+                    acc[n] = 0.0;
+                }
+                double acc_2[8];
+                for (int64 n = 0; n < 8; ++n) {
+                    acc_2[n] = 0.0;
+                }
+                const int64 end1 = (int64)pos1[p0 + 1];
+                for (int64 p1 = (int64)pos1[p0]; p1 < end1; ++p1) {
+                    for (int64 row_within = 0; row_within < 8; ++row_within) {
+                        const int64 p2 = p1 * 8 + row_within;
+                        const int64 diagonal = (int64)crd3[p2];
+                        const int64 from = p0 * 8 + row_within + diagonal;
+                        const double value = values[p2];
+                        acc[row_within] += value * x[from];
+                        if (present[p2 / 8] & 128 >> p2 % 8) {
+                            acc_2[row_within] += value * x[from];
                         }
                     }
-                    if (beta == 0.0) {
-                        for (int64 within = 0; within < 8; ++within) {
-                            if (acc[within] != acc[within]) {
-                                const int64 to = p0 * 8 + within;
-                                y[to] = alpha * acc_2[within];
-                            }
+                }
+                if (beta == 0.0) {
+                    for (int64 within = 0; within < 8; ++within) {
+                        if (acc[within] != acc[within]) {
+                            const int64 to = p0 * 8 + within;
+                            y[to] = alpha * acc_2[within];
                         }
-                    } else {
-                        for (int64 within = 0; within < 8; ++within) {
-                            if (acc[within] != acc[within]) {
-                                const int64 to = p0 * 8 + within;
-                                y[to] = alpha * acc_2[within] + beta * y[to];
-                            }
+                    }
+                } else {
+                    for (int64 within = 0; within < 8; ++within) {
+                        if (acc[within] != acc[within]) {
+                            const int64 to = p0 * 8 + within;
+                            y[to] = alpha * acc_2[within] + beta * y[to];
                         }
                     }
                 }

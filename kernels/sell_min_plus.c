@@ -35,7 +35,7 @@ static __attribute__((noinline)) void product_work(
     const int64* __restrict__ task_start,
     const int64* __restrict__ task_stop
 ) {
-    #pragma omp for schedule(static)
+    #pragma omp for schedule(static) nowait
     for (int64 task = 0; task < tasks; ++task) {
         for (int64 p0 = task_start[task]; p0 < task_stop[task]; ++p0) {
             double acc[8];

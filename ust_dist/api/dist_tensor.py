@@ -117,7 +117,12 @@ class DistTensor(DistOperator):
         With another DistTensor the result is a new one, and the options are `semiring`, `compute_type` and `top_k`.
         That keeps each row's largest entries as the method `top_k` does, without ever holding the whole product.
         """
-        options = ProductOptions(semiring, compute_type, prolog_a, prolog_b, prolog_c, epilog, accumulate)
+        settings = (semiring, compute_type, prolog_a, prolog_b, prolog_c, epilog, accumulate)
+        if type(x) is type(out) is DistArray and len(self._view.shape) > 1 and settings == products.PLAIN:
+            is_unscaled = type(alpha) is type(beta) is int and alpha == 1 and beta == 0
+            if is_unscaled and missing is top_k is None and not drop_empty:
+                return products.multiply_plainly(self._view, x, out)
+        options = ProductOptions(*settings)
         if not isinstance(x, DistTensor):
             if top_k is not None:
                 raise InputError(f"top_k is for a product with another DistTensor, not with a {type(x).__name__}.")

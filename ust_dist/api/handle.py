@@ -154,6 +154,8 @@ class TensorHandle:
 
     def fitted(self, array: DistArray, axis: int | None) -> DistArray:
         """An array that will only be read, or its copy if another tensor has divided it at other rows."""
+        if axis is not None and array._place is self.places[axis] and not array._place.rebalanced:
+            return array
         if (rebalanced := array._place.rebalanced) and rebalanced[0]() is self:
             array._follow_tensor()
         if axis is not None and array._place is not (place := self.places[axis]) and place.is_like(array._place):

@@ -8,7 +8,7 @@ import numpy as np
 
 from ust_dist.api import operands
 from ust_dist.api.array import DistArray
-from ust_dist.api.handle import TensorView
+from ust_dist.api.handle import TensorHandle, TensorView
 from ust_dist.api.kinds import is_dask_array
 from ust_dist.devices.base import DeviceArray
 from ust_dist.devices.dlpack import is_gpu_array, require_gpu_type
@@ -63,14 +63,40 @@ def multiply(
 
     shapes, formula = _formula(view, x._vector.info, None if out is None else out._vector.info, alpha, beta, options)
     beta = 1 if options.accumulate else beta
+    return _distributed_product(handle, shapes, formula, x, out, alpha, beta)
+
+
+def multiply_plainly(view: TensorView, x: DistArray, out: DistArray | None = None) -> DistArray:
+    """A @ x, perhaps into `out`. It has no options, so a warm call skips their checks."""
+    handle = view.handle
+    info = x._vector.info
+    target = None if out is None else out._vector.info
+    key = (view.transposed, view.conjugate, info.shape, info.dtype, target and (target.shape, target.dtype))
+    if (found := handle.formulas.get(key)) is None:
+        found = _formula(view, info, target, 1, 0, PLAIN)
+        if len(handle.formulas) < _KEPT_FORMULAS:
+            handle.formulas[key] = found
+    return _distributed_product(handle, found[0], found[1], x, out, 1, 0)
+
+
+def _distributed_product(
+    handle: TensorHandle,
+    shapes: Contraction,
+    formula: Formula,
+    x: DistArray,
+    out: DistArray | None,
+    alpha: Any,
+    beta: Any,
+) -> DistArray:
     x = handle.fitted(x, shapes.operand_axis)
     run = handle.engine.run
     place = handle.places[shapes.result_axis]
     if out is None:
-        vector = run(Matrix.multiply, handle.matrix, shapes, formula, x._vector, None, alpha, beta)
-        return DistArray(vector, place)._headed(x._heading)
+        result = DistArray(run(Matrix.multiply, handle.matrix, shapes, formula, x._vector, None, alpha, beta), place)
+        return result._headed(x._heading) if x._heading else result
     try:
-        handle.require_fit(out, shapes.result_axis)
+        if out._place is not place:
+            handle.require_fit(out, shapes.result_axis)
         run(Matrix.multiply, handle.matrix, shapes, formula, x._vector, out._vector, alpha, beta)
     except ArrayLost:
         if beta != 0:
@@ -78,22 +104,6 @@ def multiply(
         out._vector = run(Matrix.multiply, handle.matrix, shapes, formula, x._vector, None, alpha, beta)
         out._place = place
     return out
-
-
-def multiply_plainly(view: TensorView, x: DistArray) -> DistArray:
-    """A @ x. It has no options, so a warm call skips their checks."""
-    handle = view.handle
-    info = x._vector.info
-    key = (view.transposed, view.conjugate, info.shape, info.dtype)
-    if (found := handle.formulas.get(key)) is None:
-        found = _formula(view, info, None, 1, 0, PLAIN)
-        if len(handle.formulas) < _KEPT_FORMULAS:
-            handle.formulas[key] = found
-    shapes, formula = found
-    x = handle.fitted(x, shapes.operand_axis)
-    vector = handle.engine.run(Matrix.multiply, handle.matrix, shapes, formula, x._vector, None, 1, 0)
-    result = DistArray(vector, handle.places[shapes.result_axis])
-    return result._headed(x._heading) if x._heading else result
 
 
 def _whole_product(view: TensorView, x: Any, out: Any, alpha: Any, beta: Any, options: ProductOptions) -> Any:

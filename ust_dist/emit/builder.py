@@ -112,7 +112,7 @@ class Builder:
     ) -> Iterator[Expr]:
         first, last = ir.cast(start, INDEX), ir.cast(stop, INDEX)
         once = isinstance(first, ir.Const) and isinstance(last, ir.Const) and 0 < last.value - first.value <= step
-        if once and role not in ("parallel", "uneven"):
+        if once and role not in ir.PARALLEL_ROLES:
             yield first
             return
         with self._scope() as body:

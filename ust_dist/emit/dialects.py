@@ -40,7 +40,7 @@ C = Dialect(
     function="static inline",
     # Kept out of the parallel region's outlined function, where the compiler would forget `restrict`.
     kernel="static __attribute__((noinline)) void {name}_work",
-    parallel="#pragma omp for schedule({})",
+    parallel="#pragma omp for {}",
     lanes="#pragma omp simd",
     unroll_fully="#pragma GCC unroll 16",
     unroll="#pragma GCC unroll {count}",

@@ -262,7 +262,8 @@ class Phase:
     name: str
 
 
-Role = Literal["parallel", "uneven", "lanes", "serial", "unrolled"]
+Role = Literal["parallel", "uneven", "no_wait", "lanes", "serial", "unrolled"]
+PARALLEL_ROLES = ("parallel", "uneven", "no_wait")
 
 
 @dataclass(frozen=True)
@@ -270,7 +271,8 @@ class Loop:
     """A counted loop, whose `role` says how its iterations run.
 
     Iterations of a parallel loop are tasks for threads or lane groups; those of a lanes loop, vector elements. An
-    uneven loop is a parallel one whose tasks go to CPU threads as those become free.
+    uneven loop is a parallel one whose tasks go to CPU threads as those become free. After a no_wait loop, threads go
+    on without waiting for each other. A later parallel loop of the same length gives each thread the same tasks.
     """
 
     variable: Var

@@ -97,6 +97,14 @@ _VECTOR = (
     "enum { $V_lanes = ($BYTES < VECTOR_BYTES ? $BYTES : VECTOR_BYTES) / $SIZE };\n"
     "typedef $T $V __attribute__((vector_size($V_lanes * $SIZE), aligned($SIZE)));"
 )
+PACKED_INDICES = ("int8", "uint8", "int16", "uint16", "int32")
+_OF_LANE = (
+    "static inline $T $T_of_lane(const $T* first, int64 lane, int64 lanes) {\n"
+    "    const int64 count = lanes < 8 / sizeof *first ? lanes : 8 / sizeof *first;\n"
+    "    uint64 word = 0;\n"
+    "    __builtin_memcpy(&word, first + lane / count * count, count * sizeof *first);\n"
+    "    return __BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__ ? word >> lane % count * 8 * sizeof *first : first[lane];\n}"
+)
 _UNLESS_NAN = (
     "static inline $V $V_unless_nan($V a, $V then, $V otherwise) {\n"
     "    const __typeof__(a == a) ordered = a == a;\n"
@@ -173,6 +181,7 @@ def _helpers(dialect: Dialect, templates: tuple[str, ...], **facts: object) -> I
 
 def _vectors() -> Iterator[tuple[str, str]]:
     yield "VECTOR_BYTES", _VECTOR_BYTES
+    yield from ((f"{name}_of_lane", _fill_template(_OF_LANE, T=name)) for name in PACKED_INDICES)
     for part, size in (("float", 4), ("double", 8)):
         for count in (count for count in (2, 4, 8, 16) if count * size <= 64):
             name = f"{part}_x{count}"

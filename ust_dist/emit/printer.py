@@ -1,6 +1,7 @@
 """The one printer: kernel IR to source text in any dialect."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from functools import lru_cache
 
 import numpy as np
@@ -32,6 +33,13 @@ def _indent(lines: Iterable[str]) -> Iterator[str]:
     return (f"    {line}" for line in lines)
 
 
+def _without_last_wait(body: tuple[ir.Statement, ...]) -> tuple[ir.Statement, ...]:
+    """Threads wait for each other at the end of a kernel anyway, so its last loop need not."""
+    if body and isinstance(last := body[-1], ir.Loop) and last.role == "parallel":
+        return (*body[:-1], replace(last, role="no_wait"))
+    return body
+
+
 class _Printer:
     """A printer of one kernel as source in one dialect."""
 
@@ -50,7 +58,7 @@ class _Printer:
         """The name and the body of each function of the kernel."""
         found: dict[str, list[ir.Statement]] = {}
         name = self.kernel.name
-        for statement in self.kernel.body:
+        for statement in _without_last_wait(self.kernel.body):
             if isinstance(statement, ir.Phase):
                 name = statement.name
             else:
@@ -142,7 +150,7 @@ class _Printer:
         start = loop.start
         dialect = self.dialect
         advance = f"++{name}" if loop.step == 1 else f"{name} += {loop.step}"
-        if loop.role in ("parallel", "uneven") and dialect.gpu:
+        if loop.role in ir.PARALLEL_ROLES and dialect.gpu:
             lanes = self.kernel.lanes
             groups = self.kernel.block // self.kernel.lanes
             group = ir.Var(ir.INDEX, "(int64)blockIdx.x") * groups
@@ -152,8 +160,9 @@ class _Printer:
             yield from lines
             return
         yield {
-            "parallel": dialect.parallel.format("static"),
-            "uneven": dialect.parallel.format("dynamic"),
+            "parallel": dialect.parallel.format("schedule(static)"),
+            "uneven": dialect.parallel.format("schedule(dynamic)"),
+            "no_wait": dialect.parallel.format("schedule(static) nowait"),
             "lanes": dialect.lanes if self.text.checked is None else "",
             "unrolled": dialect.unroll_fully,
             "serial": dialect.unroll.format(count=loop.unroll) if loop.unroll > 1 else "",

@@ -4,13 +4,14 @@ Left to themselves, compilers take the vector width from the narrowest type in a
 would make the arithmetic narrow too. Lanes never meet, so the result has the same bits at any width.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import fields, replace
 
 import numpy as np
 
 from ust_dist.emit import ir
 from ust_dist.emit.expressions import ATOM, ExpressionPrinter, type_name
+from ust_dist.emit.prelude import PACKED_INDICES
 
 _WIDEST_BYTES = 64
 _LANE = ir.Var(ir.INDEX, "l")
@@ -47,13 +48,18 @@ def _is_plain_load(expr: ir.Expr) -> bool:
     return not isinstance(expr, ir.Cast) or expr.value.dtype == np.float32
 
 
-def _substitute(expr: ir.Expr, values: Mapping[ir.Expr, ir.Expr]) -> ir.Expr:
-    if isinstance(expr, ir.Var):
-        return values.get(expr, expr)
+def _rewrite(expr: ir.Expr, rule: Callable[[ir.Expr], ir.Expr | None]) -> ir.Expr:
+    """Replaces each outermost part for which the rule gives something."""
+    if (replacement := rule(expr)) is not None:
+        return replacement
     if isinstance(expr, ir.Call):
-        return replace(expr, arguments=tuple(_substitute(argument, values) for argument in expr.arguments))
+        return replace(expr, arguments=tuple(_rewrite(argument, rule) for argument in expr.arguments))
     parts = {f.name: getattr(expr, f.name) for f in fields(expr)}
-    return replace(expr, **{name: _substitute(e, values) for name, e in parts.items() if isinstance(e, ir.Expr)})  # type: ignore[arg-type]
+    return replace(expr, **{name: _rewrite(e, rule) for name, e in parts.items() if isinstance(e, ir.Expr)})  # type: ignore[arg-type]
+
+
+def _substitute(expr: ir.Expr, values: Mapping[ir.Expr, ir.Expr]) -> ir.Expr:
+    return _rewrite(expr, lambda part: values.get(part) if isinstance(part, ir.Var) else None)
 
 
 class _VectorPrinter:
@@ -112,7 +118,13 @@ class _VectorPrinter:
         """Returns an expression as lane l sees it."""
         if _substitute(expr, dict.fromkeys(self.vectors, _LANE)) != expr:
             raise _NoVectorForm
-        return _substitute(expr, self.in_lane)
+        return _substitute(_rewrite(expr, self.from_word), self.in_lane)
+
+    def from_word(self, expr: ir.Expr) -> ir.Expr | None:
+        """Takes a lane's narrow index out of a word that holds those of several lanes, since loads limit a gather."""
+        if not (isinstance(expr, ir.Load) and expr.dtype.name in PACKED_INDICES and self.rises(expr.index)):
+            return None
+        return ir.Var(expr.dtype, f"{type_name(expr.dtype)}_of_lane(&{self.text(expr)}, l, {self.vector}_lanes)")
 
     def broadcast(self, expr: ir.Expr) -> str:
         return f"{self.text(expr, ATOM)} - ({self.vector}){{0}}"  # adding would turn -0 into 0

@@ -65,7 +65,7 @@ def _verify_block(statements: Iterable[ir.Statement], outer: Scope, in_parallel:
 def _verify_loop(loop: ir.Loop, scope: Scope, in_parallel: bool) -> None:
     _verify_value(loop.start, scope, loop.variable)
     _verify_value(loop.stop, scope, loop.variable)
-    is_parallel = loop.role in ("parallel", "uneven")
+    is_parallel = loop.role in ir.PARALLEL_ROLES
     if is_parallel and in_parallel:
         raise InvalidKernel(f"the parallel loop over {loop.variable.name} is inside another")
     inner = dict.fromkeys(scope, False) if is_parallel else dict(scope)

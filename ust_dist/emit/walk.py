@@ -336,9 +336,13 @@ class Walk:
             stored = self.b.index(axis_names(len(self.extents))[dimension], stored)
             stored = ir.select(self._between(dimension, stored, stored), stored, 0)
         sorting = self.product.structure.sorting
-        if sorting and sorting.dimension == dimension:
+        if not (sorting and sorting.dimension == dimension):
+            return stored
+        size = self.product.structure.block(dimension)
+        block = place.known.get(Expression("//", dimension, size))
+        if block is None or sorting.window % size or place.mask or clamp:
             return stored - stored % sorting.window + self.buffers["order"][stored]
-        return stored
+        return block // (sorting.window // size) * sorting.window + self.buffers["order"][stored]
 
     def flat(self, place: LevelPlace, dimensions: Sequence[int], clamp: frozenset[int] = frozenset()) -> Expr:
         """The row of a dense array over some dimensions."""

@@ -140,7 +140,7 @@ class BlockKernels:
         arguments |= {"distinct": len(storage.arrays["values"]), "reach": storage.reach}
         arguments |= division.arguments
         if isinstance(schedule, CpuSchedule):
-            arguments["nonfinite"] = np.zeros(max(SCAN_PARTS, division.tasks[0] + 1), INDEX)
+            arguments["nonfinite"] = np.zeros(max(SCAN_PARTS, division.tasks[0]), INDEX)
         if division.carries:
             arguments["carry"] = np.empty((division.carries, columns), product.operation.dtype)
         per_thread = schedule.coarsen if isinstance(schedule, GpuSchedule) else 1

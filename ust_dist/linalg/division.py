@@ -15,6 +15,9 @@ from ust_dist.tensor.types import Array
 TASK_SLOTS = 1 << 12
 COLOURED_TASK_SLOTS = 1 << 15
 _MOST_TASKS = 1 << 12
+_WINDOWS_TO_ALIGN = 32
+_ROW_SLOTS = 2
+"""A row costs as much as so many slots."""
 
 
 @dataclass(frozen=True)
@@ -60,14 +63,23 @@ def row_runs(storage: Storage) -> dict[str, Array]:
 
 
 def _equal_runs(product: Product, storage: Storage, nest: Nest, least: int) -> Array:
-    """An item costs as much as a slot, so that empty rows are shared out too."""
+    """The bounds of runs of items with equal work. Rows count too, so that empty ones are shared out.
+
+    The number of runs is a power of two, which few threads can divide evenly.
+    """
     count = items(product, storage, nest)
-    work = storage.slots + count
-    tasks = max(1, min(work // least, count, _MOST_TASKS))
+    item_work = _ROW_SLOTS * nest.tile_size
+    work = storage.slots + count * item_work
+    tasks = max(1, min(1 << (max(1, work // least) - 1).bit_length(), count, _MOST_TASKS))
     if nest.located:
         return np.arange(tasks + 1) * count // tasks
-    before = storage.first_slots(nest.lead) + np.arange(count + 1)
-    return np.searchsorted(before, np.arange(tasks + 1) * work // tasks).astype(np.int64)
+    before = storage.first_slots(nest.lead) + np.arange(count + 1) * item_work
+    bounds = np.searchsorted(before, np.arange(tasks + 1) * work // tasks).astype(np.int64)
+    sorting = storage.structure.sorting
+    if sorting and (window := sorting.window // nest.tile_size) and count >= _WINDOWS_TO_ALIGN * window:
+        # Threads that share a window of sorted rows would write the same cache lines of y.
+        bounds[:-1] = np.minimum((bounds[:-1] + window // 2) // window * window, count)
+    return bounds
 
 
 def _coloured(product: Product, storage: Storage) -> Division:

@@ -12,6 +12,8 @@ from ust_dist.tensor.wording import counted
 
 _BLOCK_SIZES = (2, 3, 4, 5, 6, 8)
 _MOST_DIAGONALS = 256
+_CPU_SLICE_BYTES = 64
+"""The sums of a higher slice would not stay in registers."""
 _NEAR = 2**15 - 1 - 256
 """Sorting moves a row by less than 256, and its columns must then still fit int16."""
 
@@ -34,11 +36,13 @@ class CostModel:
     """A value of a small dense block."""
     lookup: float
     """A value from a dictionary that does not fit registers."""
+    shared_row: float = 0
+    """A row of y whose cache line other threads write too, as they do when they share a window of sorted rows."""
     gpu: bool = True
 
 
 TARGETS = {
-    "cpu": CostModel(8, gather=3, serial=4, row=40, block=2, lookup=3, gpu=False),
+    "cpu": CostModel(8, gather=3, serial=4, row=40, block=2, lookup=3, shared_row=120, gpu=False),
     "cuda": CostModel(32, gather=0, serial=1.2, row=4, block=0, lookup=0),
     "hip": CostModel(64, gather=0, serial=1.2, row=4, block=0, lookup=0),
 }
@@ -138,7 +142,7 @@ def _sliced_diagonals(matrix: Analysis, target: CostModel) -> Candidate:
 
 def _slices(matrix: Analysis, target: CostModel, longest: int | None) -> Iterator[Candidate]:
     """Yields the sliced ELLPACK formats, for all rows or for those of at most `longest` entries."""
-    height = target.slice
+    height = target.slice if target.gpu else min(target.slice, _CPU_SLICE_BYTES // matrix.value_bytes)
     narrow, index = _index(matrix.columns)
     lengths = matrix.lengths if longest is None else matrix.lengths * (matrix.lengths <= longest)
     held = float(lengths.sum())
@@ -146,7 +150,8 @@ def _slices(matrix: Analysis, target: CostModel, longest: int | None) -> Iterato
     select = None if longest is None else Near(max(matrix.rows, matrix.columns), longest)
     # The wider the window, the less of x a slice has in common with the one before.
     cpu_only = [] if target.gpu else [(64, 2)]
-    for window, order_bytes in ((height, 0), *cpu_only, (256, 2 + 2 * target.gather), (65536, 14)):
+    widest = 14 + target.shared_row * min(1, 65536 / matrix.rows)
+    for window, order_bytes in ((height, 0), *cpu_only, (256, 2 + 2 * target.gather), (65536, widest)):
         slots = _sliced_slots(lengths, height, window)
         work = slots * target.gather + matrix.rows * (order_bytes + target.row / height)
         reason = "rows sorted by length" if order_bytes else "even rows"

@@ -29,7 +29,7 @@ _SMALL = 1000
 _CACHED_ENTRIES = 1 << 19
 _CACHED_BYTE = 0.4
 """What a byte costs, of a matrix that stays in the cache."""
-_LAUNCH = 20_000
+_LAUNCH = 80_000
 _REGISTER_VALUES = 15
 
 

@@ -40,22 +40,19 @@ class NanDetector:
             b.add(self._totals[n], acc[first + n])
 
     def note(self, task: Expr) -> None:
-        """Marks the task in `nonfinite` if it has seen a NaN. The last element says whether any task ever has."""
+        """Marks the task in `nonfinite` if it has seen a NaN."""
         b = self._terms.b
-        marks = b.array("nonfinite", INDEX)
         seen = b.let("seen", self._terms.any_nan(self._totals, self._lanes))
         with b.when(seen):
-            b.assign(marks[task], 1)
-            b.assign(marks[b.scalar("tasks")], 1)
+            b.assign(b.array("nonfinite", INDEX)[task], 1)
 
 
 @contextmanager
 def marked_tasks(b: Builder) -> Iterator[Expr]:
     """Yields each task that a NanDetector has marked, and clears its mark."""
     marks = b.array("nonfinite", INDEX)
-    tasks = b.scalar("tasks")
     b.comment("A NaN may have come from padding, so the rows that have one are summed again without that.")
-    with b.when(marks[tasks] > 0), b.loop("task", 0, tasks, role="parallel") as task, b.when(marks[task] > 0):
+    with b.loop("task", 0, b.scalar("tasks"), role="parallel") as task, b.when(marks[task] > 0):
         b.assign(marks[task], 0)
         yield task
 

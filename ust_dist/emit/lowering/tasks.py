@@ -100,7 +100,7 @@ def gather(product: Product, schedule: Tasks) -> ir.Kernel:
             walk.descend(outer, sum_rows if schedule.by_row else sum_tile, LoopStyle(until=nest.owned))
 
     with (
-        b.loop("task", 0, b.scalar("tasks"), role="uneven" if schedule.uneven else "parallel") as task,
+        b.loop("task", 0, b.scalar("tasks"), role="uneven" if schedule.uneven else "no_wait") as task,
         _dot_of_task(b, product, nest.tile_size, task) as dot,
     ):
         sums = columns if schedule.by_row else nest.tile_size * columns
@@ -223,7 +223,8 @@ def _store_tile(
 
     whole = walk.inside(walk.in_tile(rows, ir.lift(size - 1)), walk.product.output) if guarded and size > 1 else []
     with b.when(*whole):
-        finish_rows("lanes" if columns == 1 and size >= 4 else "unrolled", each_guarded=size == 1)
+        are_adjacent = columns == 1 and size >= 4 and not walk.product.structure.sorting
+        finish_rows("lanes" if are_adjacent else "unrolled", each_guarded=size == 1)
     if whole:
         with b.otherwise():
             finish_rows("serial", each_guarded=True)
