@@ -1,4 +1,4 @@
-"""SpMV with each matrix of a folder that has over 20,000 entries, beside MKL and SciPy; and the cost of a call itself."""
+"""SpMV with each matrix of a folder that has over 20,000 entries, beside MKL and SciPy; and the cost of a call."""
 
 import argparse
 from functools import partial

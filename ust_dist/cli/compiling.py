@@ -166,7 +166,8 @@ def kernels(task: Task, target: Target, workers: int) -> dict[str, set[Program]]
 def _in_single_precision(storage: Storage) -> Storage:
     """The block as multigrid's cycle copies it. Its values do not decide its kernels."""
     values = np.zeros(storage.arrays["values"].shape, single(storage.dtype))
-    return storage.with_value_array(values, as_dictionary=storage.structure.dictionary)
+    images = {"images": values} if "images" in storage.arrays else {}
+    return storage.with_value_array(values, as_dictionary=storage.structure.dictionary, **images)
 
 
 def _stand_in_launches(task: Task, source: Source) -> list[Launch]:

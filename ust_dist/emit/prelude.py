@@ -52,6 +52,7 @@ _FLOAT = (
     "$T $T_unless_nan($T a, $T then, $T otherwise) { return a == a ? then : otherwise; }",
     "$U $T_bits($T a) { union { $T value; $U bits; } u; u.value = a; return u.bits; }",
     "$T $T_from_bits($U a) { union { $T value; $U bits; } u; u.bits = a; return u.value; }",
+    "$T $T_corrected($T a, int8 correction) { return $T_from_bits($T_bits(a) + correction); }",
 )
 # NVRTC has no _Complex, so complex numbers are structs.
 _COMPLEX = (
@@ -109,6 +110,20 @@ _UNLESS_NAN = (
     "static inline $V $V_unless_nan($V a, $V then, $V otherwise) {\n"
     "    const __typeof__(a == a) ordered = a == a;\n"
     "    return ($V)((ordered & (__typeof__(ordered))then) | (~ordered & (__typeof__(ordered))otherwise));\n}"
+)
+_CORRECTED = (
+    "static inline $V $V_corrected($V a, const int8* corrections) {\n"
+    "    __typeof__(a == a) steps;\n"
+    "#if defined __AVX2__ && !defined __clang__ && $WIDENS\n"
+    "    typedef char bytes __attribute__((vector_size(16)));\n"
+    "    typedef int64 words __attribute__((vector_size(16)));\n"
+    "    int64 packed = 0;\n"
+    "    __builtin_memcpy(&packed, corrections, $V_lanes);\n"
+    "    steps = (__typeof__(steps))__builtin_ia32_pmovsxb$SUFFIX((bytes)(words){packed});\n"
+    "#else\n"
+    "    for (int l = 0; l < $V_lanes; ++l) steps[l] = corrections[l];\n"
+    "#endif\n"
+    "    return ($V)((__typeof__(steps))a + steps);\n}"
 )
 _LOOKUP = (
     "static inline $V $V_lookup(const double* table, int used, const uint8* codes) {\n"
@@ -187,6 +202,10 @@ def _vectors() -> Iterator[tuple[str, str]]:
             name = f"{part}_x{count}"
             yield name, _fill_template(_VECTOR, T=part, V=name, SIZE=size, BYTES=count * size)
             yield f"{name}_unless_nan", _fill_template(_UNLESS_NAN, V=name)
+            # The compiler would widen the bytes one by one. AVX2 has an instruction for vectors of 16 and 32 bytes.
+            widens = {8: "0", 16: "1", 32: "VECTOR_BYTES >= 32", 64: "VECTOR_BYTES == 32"}[count * size]
+            suffix = ("q" if part == "double" else "d") + ("128" if count * size == 16 else "256")
+            yield f"{name}_corrected", _fill_template(_CORRECTED, V=name, WIDENS=widens, SUFFIX=suffix)
             if part == "double":
                 yield f"{name}_lookup", _fill_template(_LOOKUP, V=name, BYTES=count * size)
 

@@ -100,6 +100,10 @@ class Product:
     """For a dictionary that fits vector registers, the power of two that holds its values."""
     mirroring: bool = False
     """Whether this is the half of a symmetric product that leaves the diagonal out."""
+    reads_images: bool = False
+    """Whether a slot gives the value of its mirror image. Of a symmetric product, this is about its first half."""
+    lacks_diagonal: bool = False
+    """Whether it is symmetric, and has no entry on the diagonal."""
 
     @classmethod
     def of(cls, storage: Storage, operation: Operation) -> Self:
@@ -112,8 +116,27 @@ class Product:
         types = sorted((name, array.dtype) for name, array in storage.arrays.items() if masked or name != "present")
         values = len(storage.arrays["values"])
         table = max(4, 1 << (values - 1).bit_length()) if "codes" in storage.arrays and 0 < values <= TABLE else 0
-        operation = operation.transposed() if storage.structure.symmetric and expression.is_transposed else operation
-        return cls(operation, storage.structure, tuple(types), storage.overhanging, table)
+        product = cls(operation, storage.structure, tuple(types), storage.overhanging, table)
+        if not storage.structure.symmetric:
+            return product
+        return replace(
+            product,
+            operation=operation.transposed() if expression.is_transposed else operation,
+            reads_images=expression.is_transposed and storage.has_own_images,
+            lacks_diagonal=storage.nnz == 2 * storage.stored,
+        )
+
+    @cached_property
+    def reads_triangle_once(self) -> bool:
+        """Whether it is a triangle of dense blocks, whose entries and mirror images need no guards."""
+        operation = self.operation
+        if not (self.lacks_diagonal and operation.expression.operands) or operation.algebra or operation.prolog:
+            return False
+        levels = self.structure.levels
+        splits = [(level.expression.operator, level.expression.dimension) for level in levels]
+        has_blocks = splits == [("//", 0), ("//", 1), ("%", 0), ("%", 1)] and isinstance(levels[1], Compressed)
+        is_dense = has_blocks and all(level.full for level in (levels[0], *levels[2:]))
+        return is_dense and not (self.overhanging or self.structure.sorting or self.structure.dictionary)
 
     @cached_property
     def has_slices(self) -> bool:
@@ -129,8 +152,10 @@ class Product:
         """The walks whose terms add up to this product: under symmetry, the stored triangle and its mirror image."""
         if not self.structure.symmetric:
             return (self,)
-        direct = replace(self, structure=replace(self.structure, symmetric=False))
-        mirror = replace(direct, operation=self.operation.transposed(), mirroring=True)
+        direct = replace(self, structure=replace(self.structure, symmetric=False, only_pattern=False))
+        mirror = replace(
+            direct, operation=self.operation.transposed(), mirroring=True, reads_images=not self.reads_images
+        )
         return (direct,) if self.operation.expression.is_diagonal else (direct, mirror)
 
     @property
@@ -263,4 +288,5 @@ class Product:
         name = short_name(self.structure)
         text = str(self.structure)
         spelled = text if name == text else f"{name} = {text}"
-        return f"format:    {spelled}", f"operation: {self.operation}", f"schedule:  {schedule}"
+        operation = self.operation.transposed() if self.reads_images else self.operation
+        return f"format:    {spelled}", f"operation: {operation}", f"schedule:  {schedule}"

@@ -60,17 +60,17 @@ class Terms:
         with b.when(entry, walk.off_diagonal(place)):
             if self.operation.expression.is_diagonal:
                 on_diagonal = walk.coordinate(place, 0).equals(walk.coordinate(place, 1))
-                yield lambda column: ir.select(on_diagonal, self._value(slot), 0)
+                yield lambda column: ir.select(on_diagonal, self.value(slot), 0)
                 return
             if not self.operation.expression.operands:
-                yield lambda column: ir.cast(self._value(slot), self.dtype)
+                yield lambda column: ir.cast(self.value(slot), self.dtype)
                 return
             start = b.index("from", walk.flat(place, walk.product.source, clamp) * self.width)
-            value = self._value(slot)
+            value = self.value(slot)
             multiply = self.algebra.multiply if self.algebra else Expr.__mul__
             yield lambda column: multiply(value, self.x[start + column])
 
-    def _value(self, slot: Expr) -> Expr:
+    def value(self, slot: Expr) -> Expr:
         operation = self.operation
         value = self.walk.stored_value(slot)
         value = value.conj() if operation.conjugate else value
@@ -99,11 +99,11 @@ class Terms:
             return
         self.b.assign(total, ir.select(mask, total + self.b.let("term", term), total))
 
-    def _scale(self, term: Expr) -> Expr:
+    def scale(self, term: Expr) -> Expr:
         return term if self.algebra else self.b.scalar("alpha", self.dtype) * term
 
     def add_to_y(self, index: Expr, term: Expr, atomic: bool = False) -> None:
-        term = self._scale(term)
+        term = self.scale(term)
         if not atomic:
             self.add(self.y[index], term)
             return
@@ -123,10 +123,10 @@ class Terms:
         beta = self.b.scalar("beta", self.dtype)
 
         def overwrite(target: Load, total: Expr) -> None:
-            b.assign(target, self._scale(total))
+            b.assign(target, self.scale(total))
 
         def fold(target: Load, total: Expr) -> None:
-            new = self.algebra.add(target, total) if self.algebra else self._scale(total) + beta * target
+            new = self.algebra.add(target, total) if self.algebra else self.scale(total) + beta * target
             b.assign(target, ir.Call(self.dtype, "unless_nan", (total, new, target)) if unless_nan else new)
 
         with b.when(beta.equals(0)):

@@ -142,6 +142,9 @@ class _VectorPrinter:
             case ir.Call(_, "unless_nan", arguments) if all(map(self.varies, arguments)):
                 listed = ", ".join(self.value(argument).name for argument in arguments)
                 return ir.Var(self.dtype, f"{self.vector}_unless_nan({listed})")
+            case ir.Call(_, "corrected", (value, ir.Load() as correction)) if self.rises(correction.index):
+                listed = f"{self.value(value).name}, &{self.text(correction)}"
+                return ir.Var(self.dtype, f"{self.vector}_corrected({listed})")
             case ir.Load(_, _, index) if self.rises(index):
                 return ir.Var(self.dtype, f"*(const {self.vector}*)&{self.text(expr)}")
             case ir.Load(_, table, ir.Load() as code) if table.used and self.rises(code.index) and self.looks_up(code):

@@ -12,6 +12,7 @@ from ust_dist.emit.ir import Expr, ExprLike
 from ust_dist.emit.product import TABLE, Nest, Product
 from ust_dist.tensor.expressions import Expression, recover
 from ust_dist.tensor.levels import Level, LevelArrays
+from ust_dist.tensor.symmetry import IMAGE_ARRAYS
 
 _CACHE_LINE = 64
 
@@ -68,7 +69,8 @@ class Walk:
         self.nest = nest
         self.levels = product.structure.levels
         self.extents = [b.scalar(name) for name in extent_names(product.structure.ndim)]
-        self._per_slot = ("codes" if product.structure.dictionary else "values", f"crd{len(self.levels) - 1}")
+        values = "codes" if product.structure.dictionary else "values"
+        self._per_slot = (values, *IMAGE_ARRAYS, f"crd{len(self.levels) - 1}")
         self.buffers = {
             name: b.array(name, dtype, streamed and name in self._per_slot) for name, dtype in product.array_types
         }
@@ -235,7 +237,10 @@ class Walk:
     def stored_value(self, slot: Expr) -> Expr:
         if self.product.structure.dictionary:
             slot = self.buffers["codes"][slot] if "codes" in self.buffers else ir.lift(0)
-        return self.buffers["values"][slot]
+        value = self.buffers["values"][slot]
+        if self.product.reads_images and "corrections" in self.buffers:
+            return ir.Call(value.dtype, "corrected", (value, self.buffers["corrections"][slot]))
+        return self.buffers["images"][slot] if self.product.reads_images and "images" in self.buffers else value
 
     def later_coordinate(self, place: LevelPlace, dimension: int, slot: Expr) -> Expr | None:
         """The coordinate that a later slot has if it is in the same row, or None unless slots store their own."""

@@ -12,7 +12,7 @@ from ust_dist.emit.indices import INNER_PRODUCT, product_of
 from ust_dist.emit.product import Operation
 from ust_dist.emit.tracing import trace
 from ust_dist.linalg import fingerprints
-from ust_dist.linalg.csr.packed import converted, internal_csr
+from ust_dist.linalg.csr.packed import internal_csr, rounded
 from ust_dist.linalg.csr.pattern import CsrMatrix
 from ust_dist.linalg.csr.products import as_matrix
 from ust_dist.linalg.csr.routes import permute
@@ -138,7 +138,7 @@ class AssembledOperator(LinearOperator):
         if local.cut.dtype not in (np.float64, np.complex128):
             return self
         with raise_on_all_ranks(self.worker.comm):
-            blocks = [converted(block, single(self.dtype)) for block in local.all_blocks]
+            blocks = [rounded(block, single(self.dtype)) for block in local.all_blocks]
         narrow = local.with_blocks(blocks, single(self.dtype))
         return AssembledOperator(narrow, transposed=self._transposed, conjugate=self._conjugate)
 

@@ -48,10 +48,10 @@ def _sized(array: DenseOperand, size: int) -> DenseOperand:
 class _HostValues:
     """The host's copy of a block's values. After they have been written on a GPU, it is fetched when it is needed."""
 
-    def __init__(self, device: Device, host: Array, array: DeviceArray) -> None:
+    def __init__(self, device: Device, storage: Storage, arrays: Mapping[str, DeviceArray]) -> None:
         self._device = device
-        self._host = host
-        self._array = array
+        self.pairs = [(storage.arrays[name], arrays[name]) for name in ("values", "images") if name in arrays]
+        """Each array of values on the host and on the device."""
         self.is_stale = False
 
     def expire(self) -> None:
@@ -59,7 +59,8 @@ class _HostValues:
 
     def refresh(self) -> None:
         if self.is_stale:
-            self._host[...] = self._device.download(self._array).view(self._host.dtype)
+            for host, array in self.pairs:
+                host[...] = self._device.download(array).view(host.dtype)
             self.is_stale = False
 
 
@@ -73,7 +74,7 @@ class DeviceBlock:
         self._arrays = dict(uploaded or {})
         self._arrays |= self._upload({name: each for name, each in storage.arrays.items() if name not in self._arrays})
         self._arrays_of_copies: dict[BlockKernels, dict[str, DeviceArray]] = {}
-        self.host_values = _HostValues(worker.device, storage.arrays["values"], self._arrays["values"])
+        self.host_values = _HostValues(worker.device, storage, self._arrays)
         self.kernels.before_copying = self.host_values.refresh
 
     def _upload(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
@@ -87,24 +88,34 @@ class DeviceBlock:
     def overwrite(self, values: Array) -> None:
         with_values(self.storage, values)
         if isinstance(device := self.worker.device, Gpu):
-            device.start_upload(self._arrays["values"], self.storage.arrays["values"])
+            for host, array in self.host_values.pairs:
+                device.start_upload(array, host)
             device.synchronize()
         self.host_values.is_stale = False
 
     def has_own_slots(self) -> bool:
         """Whether it holds one value for each slot, in arrays that nothing else is made from."""
         storage = self.storage
-        return not (self.kernels.copies or storage.structure.dictionary) and storage.arrays["values"].flags.writeable
+        is_encoded = storage.structure.dictionary or storage.has_own_images
+        return not (self.kernels.copies or is_encoded) and storage.arrays["values"].flags.writeable
 
     def with_own_slots(self) -> "DeviceBlock":
         """A block for the same pattern that has such values, which are zero."""
         return self.with_values(self.worker.device.zeros((self.storage.slots,), self.storage.dtype), self.storage.dtype)
 
-    def with_values(self, values: DeviceArray, dtype: DType, *, as_dictionary: bool = False) -> "DeviceBlock":
-        """A block for the same pattern, with values that are on the device: one for each slot, or for each code."""
+    def with_values(
+        self, values: DeviceArray, dtype: DType, *, as_dictionary: bool = False, images: DeviceArray | None = None
+    ) -> "DeviceBlock":
+        """A block for the same pattern, with values that are on the device: one for each slot, or for each code.
+
+        Under a symmetric pattern, the slots' mirror images may have values of their own.
+        """
         on_cpu = self.worker.device.kind == "cpu"
-        host = values if on_cpu else np.zeros(values.shape, dtype)  # `overwrite` leaves the padding as it is
-        block = self.with_storage(self.storage.with_value_array(host, as_dictionary=as_dictionary), values)
+        given = {"values": values} if images is None else {"values": values, "images": images}
+        # `overwrite` leaves the padding as it is.
+        host = {name: array if on_cpu else np.zeros(array.shape, dtype) for name, array in given.items()}
+        storage = self.storage.with_value_array(host.pop("values"), as_dictionary=as_dictionary, **host)
+        block = self.with_storage(storage, given)
         block.host_values.is_stale = not on_cpu
         return block
 
@@ -118,11 +129,11 @@ class DeviceBlock:
         """The values on the device. Whoever changes them there must `expire` the `host_values`."""
         return self._arrays["values"]
 
-    def with_storage(self, storage: Storage, values: DeviceArray | None = None) -> "DeviceBlock":
+    def with_storage(self, storage: Storage, values: Mapping[str, DeviceArray] | None = None) -> "DeviceBlock":
         """A block for the same pattern with other values. Arrays that are the same are not uploaded again."""
         same = [name for name, old in self.storage.arrays.items() if storage.arrays.get(name) is old]
-        uploaded = {name: self._arrays[name] for name in same if name != "values"}
-        block = DeviceBlock(self.worker, storage, uploaded if values is None else uploaded | {"values": values})
+        uploaded = {name: self._arrays[name] for name in same if name not in ("values", "images")}
+        block = DeviceBlock(self.worker, storage, {**uploaded, **(values or {})})
         block.kernels = self.kernels.with_storage(storage)
         block.kernels.before_copying = block.host_values.refresh
         return block

@@ -1,13 +1,14 @@
 """Divides a tensor into the tasks that a schedule's kernel expects. The division depends on the tensor alone."""
 
-import heapq
 import math
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from ust_dist.emit.product import Nest, Product
 from ust_dist.emit.schedules import AtomicChunks, Atomics, Chunks, Colours, Rows, Schedule, Tasks
+from ust_dist.linalg.colouring import colour_tasks
 from ust_dist.tensor.grouping import offsets, runs
 from ust_dist.tensor.storage import Storage
 from ust_dist.tensor.types import Array
@@ -44,7 +45,7 @@ def divide(product: Product, storage: Storage, schedule: Schedule) -> Division:
     if isinstance(schedule, Rows):
         tasks = items(product, storage, nest) * nest.tile_size
         return Division({"tasks": tasks}, (tasks,))
-    bounds = _equal_runs(product, storage, nest, TASK_SLOTS)
+    bounds = _equal_runs(product, storage, nest, _task_count(product, storage, nest, TASK_SLOTS))
     return Division({"task_start": bounds[:-1], "task_stop": bounds[1:], "tasks": len(bounds) - 1}, (len(bounds) - 1,))
 
 
@@ -62,19 +63,20 @@ def row_runs(storage: Storage) -> dict[str, Array]:
     return {"crd0": rows, "pos1": offsets(lengths)}
 
 
-def _equal_runs(product: Product, storage: Storage, nest: Nest, least: int) -> Array:
-    """The bounds of runs of items with equal work. Rows count too, so that empty ones are shared out.
-
-    The number of runs is a power of two, which few threads can divide evenly.
-    """
+def _task_count(product: Product, storage: Storage, nest: Nest, least: int) -> int:
+    """The number of tasks with about `least` slots. It is a power of two, which a few threads can divide evenly."""
     count = items(product, storage, nest)
-    item_work = _ROW_SLOTS * nest.tile_size
-    work = storage.slots + count * item_work
-    tasks = max(1, min(1 << (max(1, work // least) - 1).bit_length(), count, _MOST_TASKS))
+    work = storage.slots + count * nest.tile_size * _ROW_SLOTS
+    return max(1, min(1 << (max(1, work // least) - 1).bit_length(), count, _MOST_TASKS))
+
+
+def _equal_runs(product: Product, storage: Storage, nest: Nest, tasks: int) -> Array:
+    """The bounds of so many runs of items with equal work. Rows count too, so that empty ones are shared out."""
+    count = items(product, storage, nest)
     if nest.located:
         return np.arange(tasks + 1) * count // tasks
-    before = storage.first_slots(nest.lead) + np.arange(count + 1) * item_work
-    bounds = np.searchsorted(before, np.arange(tasks + 1) * work // tasks).astype(np.int64)
+    before = storage.first_slots(nest.lead) + np.arange(count + 1) * nest.tile_size * _ROW_SLOTS
+    bounds: Array = np.searchsorted(before, np.arange(tasks + 1) * before[-1] // tasks).astype(np.int64)
     sorting = storage.structure.sorting
     if sorting and (window := sorting.window // nest.tile_size) and count >= _WINDOWS_TO_ALIGN * window:
         # Threads that share a window of sorted rows would write the same cache lines of y.
@@ -83,35 +85,13 @@ def _equal_runs(product: Product, storage: Storage, nest: Nest, least: int) -> A
 
 
 def _coloured(product: Product, storage: Storage) -> Division:
-    """Greedy colouring of the intervals of y that the tasks touch, padding included."""
-    bounds = _equal_runs(product, storage, product.scattering, COLOURED_TASK_SLOTS)
-    spans = []
-    for task in range(len(bounds) - 1):
-        coords = storage.slot_coords(product.scattering.lead, range(bounds[task], bounds[task + 1]))
-        touched = [_flat(coords, half.output, storage.shape) for half in product.halves]
-        if len(coords[0]):
-            spans.append((min(int(rows.min()) for rows in touched), max(int(rows.max()) for rows in touched), task))
-    colours: list[list[int]] = []
-    ends: list[tuple[int, int]] = []
-    for low, high, task in sorted(spans):
-        if ends and ends[0][0] < low:
-            colour = heapq.heappop(ends)[1]
-        else:
-            colour = len(colours)
-            colours.append([])
-        colours[colour].append(task)
-        heapq.heappush(ends, (high, colour))
-    order = np.array([task for colour in colours for task in colour], np.int64)
-    arguments: dict[str, Array | int] = {"task_start": bounds[order], "task_stop": bounds[order + 1]}
+    nest = product.scattering
+    count = _task_count(product, storage, nest, COLOURED_TASK_SLOTS)
+    colours = colour_tasks(product, storage, count, partial(_equal_runs, product, storage, nest))
+    start, stop = np.array([task for colour in colours for task in colour], np.int64).reshape(-1, 2).T.copy()
+    arguments: dict[str, Array | int] = {"task_start": start, "task_stop": stop}
     arguments |= {"colour_start": offsets([len(colour) for colour in colours]), "colours": len(colours)}
-    return Division(arguments, (round(len(order) / max(1, len(colours))),))
-
-
-def _flat(coords: tuple[Array, ...], dimensions: tuple[int, ...], shape: tuple[int, ...]) -> Array:
-    rows = np.zeros(len(coords[0]), np.int64)
-    for dimension in dimensions:
-        rows = rows * shape[dimension] + coords[dimension].clip(0, shape[dimension] - 1)
-    return rows
+    return Division(arguments, (round(len(start) / max(1, len(colours))),))
 
 
 def _chunked(storage: Storage, size: int) -> Division:

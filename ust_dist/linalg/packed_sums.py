@@ -1,11 +1,14 @@
 """Combines two tensors in the slots of one of them, so that neither is unpacked and the result needs no packing."""
 
+from functools import partial
+
 from ust_dist.comm.failures import raise_on_all_ranks
+from ust_dist.devices.base import DeviceArray
 from ust_dist.emit.csr import sums
 from ust_dist.emit.csr.sums import Values
 from ust_dist.emit.tracing import Function
 from ust_dist.linalg.csr import arrays
-from ust_dist.linalg.csr.packed import Packing, SlotLists, slot_values
+from ust_dist.linalg.csr.packed import Packing, SlotLists, recomputed
 from ust_dist.linalg.csr.pattern import Pattern
 from ust_dist.linalg.forms import Forms
 from ust_dist.linalg.local_shards import LocalShards
@@ -19,13 +22,15 @@ def of_equal_packings(left: Forms, right: Forms, function: Function, dtype: DTyp
     b = right.entries
     if not (isinstance(a, LocalShards) and isinstance(b, LocalShards) and left.packing(a).is_like(right.packing(b))):
         return None
-    blocks = []
+
+    def combine(slots: int, *operands: Values) -> DeviceArray:
+        values = arrays.new_values(worker, slots, dtype)
+        worker.launch(sums.combine(slots, function, operands, values), slots)
+        return values
+
     with raise_on_all_ranks(worker.comm):
-        for one, other in zip(a.all_blocks, b.all_blocks, strict=True):
-            slots = one.storage.slots
-            values = arrays.new_values(worker, slots, dtype)
-            worker.launch(sums.combine(slots, function, (slot_values(one), slot_values(other)), values), slots)
-            blocks.append(one.with_values(values, dtype))
+        pairs = zip(a.all_blocks, b.all_blocks, strict=True)
+        blocks = [recomputed(pair, dtype, partial(combine, pair[0].storage.slots)) for pair in pairs]
     return left.with_values(a.with_blocks(blocks, dtype, left.is_summed() | right.is_summed()))
 
 
@@ -48,17 +53,18 @@ def of_subset(left: Forms, right: Forms, function: Function, dtype: DType) -> Fo
     )
     if lists.blocks is None:
         return None
-    blocks = []
+
+    def combine(count: int, entries: DeviceArray, slots: DeviceArray, own: Values) -> DeviceArray:
+        values = arrays.new_values(worker, count, dtype)
+        worker.launch(sums.combine(count, function, (None, own) if is_first else (own, None), values), count)
+        listed = arrays.length(slots)
+        call = sums.combine_at(listed, function, is_first, Values(small.values, entries), slots, own, values)
+        worker.launch(call, listed)
+        return values
+
     with raise_on_all_ranks(worker.comm):
-        for block, (entries, slots) in zip(local.all_blocks, lists.blocks, strict=True):
-            count = block.storage.slots
-            own = slot_values(block)
-            values = arrays.new_values(worker, count, dtype)
-            worker.launch(sums.combine(count, function, (None, own) if is_first else (own, None), values), count)
-            listed = arrays.length(slots)
-            call = sums.combine_at(listed, function, is_first, Values(small.values, entries), slots, own, values)
-            worker.launch(call, listed)
-            blocks.append(block.with_values(values, dtype))
+        pairs = zip(local.all_blocks, lists.blocks, strict=True)
+        blocks = [recomputed([block], dtype, partial(combine, block.storage.slots, *found)) for block, found in pairs]
     return many.with_values(local.with_blocks(blocks, dtype, small.summed_by_default | many.is_summed()))
 
 

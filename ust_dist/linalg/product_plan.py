@@ -89,9 +89,10 @@ class ShardProduct:
             stages.own += bind_scaling(worker, self._operation, operands.y[0], operands.result_size, operands.beta)
 
 
-def _stage_order(entry: tuple[tuple[bool, bool], DeviceBlock]) -> tuple[bool, bool]:
-    ghost_y, ghost_x = entry[0]
-    return ghost_x, not ghost_y
+def _stage_order(entry: tuple[tuple[bool, bool], DeviceBlock]) -> tuple[bool, bool, bool]:
+    """A triangle adds to y, so it follows its diagonal, which saves a pass that would only prepare y."""
+    (ghost_y, ghost_x), block = entry
+    return ghost_x, not ghost_y, block.storage.structure.only_pattern
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ import numpy as np
 from ust_dist.tensor import dictionary
 from ust_dist.tensor.entries import Entries
 from ust_dist.tensor.grouping import group_sizes, offsets
+from ust_dist.tensor.symmetry import is_correctable, same_bits
 from ust_dist.tensor.types import Array, Spans
 
 WINDOW = 960
@@ -63,21 +64,25 @@ class Analysis:
         sizes = group_sizes(keys)
         return sizes, self.weight[offsets(sizes)[:-1]]
 
-    def symmetry(self, diagonals: Array) -> float:
-        """The share of the entries on these diagonals whose mirror image is an entry with the same bits."""
+    def symmetry(self, diagonals: Array | None = None, *, up_to_rounding: bool = False) -> float:
+        """The share of the entries, or of those on some diagonals, whose mirror image is an entry with the same bits.
+
+        With `up_to_rounding`, it may differ by as much as a correction holds.
+        """
         if self.rows != self.columns:
             return 0
         sought = (np.arange(1, _MIRRORS_SOUGHT + 1) * _GOLDEN % 1 * self.nnz).astype(np.int64)
         rows = np.searchsorted(self._starts, sought, side="right") - 1
-        listed = set(diagonals.tolist())
+        listed = None if diagonals is None else set(diagonals.tolist())
+        agree = is_correctable if up_to_rounding else same_bits
         found = []
         for entry, row in zip(sought.tolist(), rows.tolist(), strict=True):
             column = int(self._columns[entry : entry + 1][0])
-            if column - row in listed:
+            if listed is None or column - row in listed:
                 start, stop = self._starts[column : column + 2].tolist()
                 twins = start + np.flatnonzero(self._columns[start:stop] == row)
-                value = self._values[entry : entry + 1].tobytes()
-                found.append(any(self._values[twin : twin + 1].tobytes() == value for twin in twins.tolist()))
+                value = self._values[entry : entry + 1]
+                found.append(any(agree(value, self._values[twin : twin + 1]) for twin in twins.tolist()))
         return sum(found) / max(1, len(found))
 
 

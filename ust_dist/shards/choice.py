@@ -10,6 +10,7 @@ import numpy as np
 from ust_dist.shards.analysis import Analysis
 from ust_dist.shards.candidates import TARGETS, Candidate, CostModel, candidates
 from ust_dist.shards.regular import Selection
+from ust_dist.shards.triangles import triangle_of
 from ust_dist.tensor.entries import Entries
 from ust_dist.tensor.expressions import Expression
 from ust_dist.tensor.format import Structure
@@ -72,11 +73,15 @@ def _choose_and_pack(entries: Entries, target: str, split: bool) -> list[Storage
         return mask, int(np.count_nonzero(mask))
 
     chosen, kept = choose(Analysis.of(entries), target, mark, split)
-    rest = None if kept is None else entries.take(~kept)
-    if chosen.structure.symmetric:
+    rest = None if kept is None or kept.all() else entries.take(~kept)
+    if chosen.structure.only_pattern:
+        storage = pack(entries if kept is None else entries.take(kept), chosen.structure)
+    elif chosen.structure.symmetric:
         upper = np.less_equal(*entries.coords)
-        kept = upper if kept is None else kept & upper
-    part = chosen.with_reason(pack_stored(entries, chosen.structure, kept))
+        storage = pack_stored(entries, chosen.structure, upper if kept is None else kept & upper)
+    else:
+        storage = pack_stored(entries, chosen.structure, kept)
+    part = chosen.with_reason(storage)
     return [part] if rest is None else [part, as_rest(pack_whole(rest, target))]
 
 
@@ -91,6 +96,8 @@ class Choice:
 
     def with_reason(self, storage: Storage) -> StoragePart:
         reason = self.candidate.reason
+        if "corrections" in storage.arrays:
+            reason += " up to rounding"
         if "present" in storage.arrays:
             reason += f", {storage.stored / storage.slots:.0%} full"
         if self.structure.dictionary:
@@ -105,16 +112,21 @@ def as_rest(part: StoragePart) -> StoragePart:
 def choose(
     matrix: Analysis, target: str, mark: Callable[[Selection], tuple[Mask, int]], split: bool
 ) -> tuple[Choice, Mask | None]:
-    """Returns the cheapest format, and a mask of the entries that it holds, or None if it holds all.
+    """Returns the cheapest format, and a mask of the entries that it holds, or None if it needs no mask.
 
     `mark` gives the mask of a selection, and the number of entries in it.
     """
     costs = _Costs(matrix, TARGETS[target])
-    for candidate in sorted(candidates(matrix, costs.target, costs.stray / costs.slot), key=costs.total):
+    ranked = sorted(candidates(matrix, costs.target, costs.stray / costs.slot), key=costs.total)
+    may_halve = split and not costs.target.gpu and not costs.value(ranked[0])[1]
+    if may_halve and (triangle := triangle_of(ranked[0], matrix)):
+        ranked.insert(0, triangle)
+    for candidate in ranked:
         kept, held = mark(candidate.select) if candidate.select else (None, matrix.nnz)
         if held == matrix.nnz or (split and held >= max(1, 0.9 * candidate.held)):  # else the sample has misled
             structure = replace(parse(candidate.format), dictionary=costs.value(candidate)[1])
-            return Choice(structure, candidate, matrix.values), None if held == matrix.nnz else kept
+            needs_mask = held < matrix.nnz or structure.only_pattern
+            return Choice(structure, candidate, matrix.values), kept if needs_mask else None
     raise AssertionError("CSR is a candidate, and holds any matrix")
 
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from ust_dist.tensor.entries import Entries
 from ust_dist.tensor.grouping import group
+from ust_dist.tensor.symmetry import is_correctable
 from ust_dist.tensor.types import Array, bits, index_type
 from ust_dist.threads import for_spans, in_order
 
@@ -63,7 +64,30 @@ class OnDiagonals:
         return where(entries, lambda row, column: number(column - row) >= 0)
 
 
-Selection = Near | InBlocks | OnDiagonals
+@dataclass(frozen=True)
+class InPairs:
+    """The entries whose mirror images are entries with the same values, up to a correction.
+
+    They lie within `reach` of the diagonal, but outside its square blocks of `size`.
+    """
+
+    size: int
+    reach: int
+
+    def mask(self, entries: Entries) -> Array:
+        row, column = entries.coords
+        size = entries.shape[0]
+        upper = np.flatnonzero((row // self.size < column // self.size) & (column - row <= self.reach))
+        places = row.astype(np.int64) * size + column
+        mirrored = column[upper].astype(np.int64) * size + row[upper]
+        twins = np.searchsorted(places, mirrored).clip(max=len(places) - 1)
+        is_paired = (places[twins] == mirrored) & is_correctable(entries.values[upper], entries.values[twins])
+        kept = np.zeros(len(entries), bool)
+        kept[upper[is_paired]] = kept[twins[is_paired]] = True
+        return kept
+
+
+Selection = Near | InBlocks | OnDiagonals | InPairs
 
 
 def _numbering(diagonals: Array) -> Callable[[Array], Array]:

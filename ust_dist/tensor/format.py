@@ -39,6 +39,8 @@ class Structure:
     dictionary: bool = False
     symmetric: bool = False
     """Each stored entry off the diagonal stands for its mirror image too."""
+    only_pattern: bool = False
+    """Under symmetry, whether a mirror image may have another value than its entry."""
 
     def __post_init__(self) -> None:
         if objection := self._objection():
@@ -48,6 +50,8 @@ class Structure:
         names = dimension_names(self.ndim)
         if self.symmetric and self.ndim != 2:
             return "only a matrix can be symmetric"
+        if self.only_pattern and self.dictionary:
+            return "`symmetric: pattern` cannot have a dictionary"
         arrays = {f"{name}{depth}" for depth, level in enumerate(self.levels) for name in level.arrays}
         if unknown := [name for name, _ in self.widths if name not in (*arrays, "pos", "crd")]:
             return f"it has no array {unknown[0]}"
@@ -74,7 +78,7 @@ class Structure:
             self.sorting and f"sorted: {names[self.sorting.dimension]} by {self.sorting.window}",
             *(f"{name}: {width}" for name, width in self.widths),
             self.dictionary and "values: dictionary",
-            self.symmetric and "symmetric",
+            self.symmetric and ("symmetric: pattern" if self.only_pattern else "symmetric"),
         ]
         braces = ", ".join(text for text in attributes if text)
         return f"({', '.join(names)}) -> ({levels})" + (f" {{{braces}}}" if braces else "")

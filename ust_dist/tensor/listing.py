@@ -5,6 +5,7 @@ import numpy as np
 from ust_dist.tensor.format import dimension_names
 from ust_dist.tensor.parser import short_name
 from ust_dist.tensor.storage import Storage
+from ust_dist.tensor.symmetry import IMAGE_ARRAYS
 from ust_dist.tensor.types import Array
 from ust_dist.tensor.wording import counted, dimensions, in_bytes
 
@@ -38,6 +39,7 @@ def listing(storage: Storage) -> str:
     if "codes" in arrays:
         lines.append(_line("codes", arrays["codes"]))
     lines.append(_line("table" if structure.dictionary else "values", arrays["values"]))
+    lines += [_line(f"{name} ", arrays[name]) for name in IMAGE_ARRAYS if name in arrays]
     if "present" in arrays:
         lines.append(_line("present", np.unpackbits(arrays["present"], count=slots), "bit"))
     total = sum(array.nbytes for array in arrays.values())

@@ -29,7 +29,14 @@ Window = tuple[range, slice] | None
 
 def pack(entries: Entries, structure: Structure) -> Storage:
     """Returns the entries stored in a format. They must hold no duplicates."""
-    return pack_stored(symmetry.upper_triangle(entries) if structure.symmetric else entries, structure)
+    if not structure.symmetric:
+        return pack_stored(entries, structure)
+    upper, images = symmetry.upper_triangle(entries, only_pattern=structure.only_pattern)
+    storage = pack_stored(upper, structure)
+    if symmetry.same_bits(upper.values, images):
+        return storage
+    packed_images = pack_stored(replace(upper, values=images), structure).arrays["values"]
+    return replace(storage, arrays={**storage.arrays, **symmetry.image_arrays(storage.arrays["values"], packed_images)})
 
 
 def pack_stored(entries: Entries, structure: Structure, kept: Array | None = None) -> Storage:
@@ -210,11 +217,10 @@ def _pull_padding_inside(storage: Storage) -> None:
 
 def fits_in_place(storage: Storage, values: Array) -> bool:
     """Whether `with_values` can overwrite the old values, which cannot fail."""
-    return (
-        storage.arrays["values"].flags.writeable
-        and not storage.structure.dictionary
-        and _keeps_symmetry(storage, values)
-    )
+    arrays = storage.arrays
+    if storage.structure.dictionary or "corrections" in arrays or not arrays["values"].flags.writeable:
+        return False
+    return arrays["images"].flags.writeable if "images" in arrays else _keeps_symmetry(storage, values)
 
 
 def _keeps_symmetry(storage: Storage, values: Array) -> bool:
@@ -231,6 +237,8 @@ def with_values(storage: Storage, values: Array, in_place: bool = True) -> Stora
     """
     structure = storage.structure
     old = storage.arrays["values"]
+    if structure.only_pattern:
+        return _with_both_triangles(storage, values, in_place and fits_in_place(storage, values))
     if not _keeps_symmetry(storage, values):
         entries = replace(storage.entries(), values=values).canonical()
         try:
@@ -251,6 +259,22 @@ def with_values(storage: Storage, values: Array, in_place: bool = True) -> Stora
     else:
         structure = replace(structure, dictionary=False)
     return storage if reusable else Storage(structure, storage.shape, storage.nnz, arrays)
+
+
+def _with_both_triangles(storage: Storage, values: Array, in_place: bool) -> Storage:
+    """As `with_values`, for a symmetric pattern. It gets whole images, into which later values fit as well."""
+    upper = values[: storage.stored]
+    planes = {"values": upper}
+    if (in_place and storage.has_own_images) or not (in_place or _keeps_symmetry(storage, values)):
+        planes["images"] = upper.copy()
+        planes["images"][storage.off_diagonal] = values[storage.stored :]
+    arrays = {
+        name: storage.arrays[name] if in_place else aligned_empty((storage.slots,), storage.dtype, np.zeros)
+        for name in planes
+    }
+    for name, plane in planes.items():
+        arrays[name][storage.present(storage.slots)] = plane
+    return storage if in_place else storage.with_value_array(arrays.pop("values"), as_dictionary=False, **arrays)
 
 
 def by_falling_count(counts: Array, window: int) -> Array:

@@ -29,6 +29,8 @@ class Storage:
     pos1, crd1, ...  the arrays of level 1, and so on
     values           one value per slot; under a dictionary, the distinct values
     codes            under a dictionary of more than one value, each slot's index into `values`
+    corrections      under a symmetric pattern, what each slot's mirror image adds to the bits of its value
+    images           or else the value of each slot's mirror image; with neither, it is the slot's own
     order            in a sorted format, the place in its window that each stored coordinate stands for
     present          one bit per slot, set for entries; absent if there is no padding
     """
@@ -54,9 +56,18 @@ class Storage:
         """The places for a value, with the padding."""
         return self.positions(len(self.structure.levels))
 
-    def with_value_array(self, values: Array, *, as_dictionary: bool) -> "Storage":
-        """The same pattern with another array `values`. It is indexed by the present codes only if `as_dictionary`."""
-        arrays = {name: array for name, array in self.arrays.items() if as_dictionary or name != "codes"}
+    @property
+    def has_own_images(self) -> bool:
+        """Whether it stores one triangle, and apart from that the values of the other."""
+        return any(name in self.arrays for name in symmetry.IMAGE_ARRAYS)
+
+    def with_value_array(self, values: Array, *, as_dictionary: bool, **images: Array) -> "Storage":
+        """The same pattern with another array `values`. It is indexed by the present codes only if `as_dictionary`.
+
+        Mirror images have the same values, unless their `images` or `corrections` are given.
+        """
+        dropped = symmetry.IMAGE_ARRAYS if as_dictionary else (*symmetry.IMAGE_ARRAYS, "codes")
+        arrays = {name: array for name, array in self.arrays.items() if name not in dropped} | images
         structure = replace(self.structure, dictionary=as_dictionary)
         other = replace(self, structure=structure, arrays=arrays | {"values": values})
         vars(other).update(reach=self.reach, overhanging=self.overhanging)
@@ -67,8 +78,10 @@ class Storage:
         return LevelArrays(size, self.arrays.get(f"pos{depth}"), self.arrays.get(f"crd{depth}"))
 
     def transposed(self) -> "Storage":
-        """Returns the tensor with its last two dimensions swapped. Only the format changes."""
+        """Returns the tensor with its last two dimensions swapped. Only the format changes, or the triangles."""
         ndim = len(self.shape)
+        if (images := self.slot_images()) is not None:
+            return self.with_value_array(images, as_dictionary=False, images=self.arrays["values"])
         if ndim < 2 or self.structure.symmetric:
             return self
         order = (*range(ndim - 2), ndim - 1, ndim - 2)
@@ -105,6 +118,12 @@ class Storage:
         if "codes" in self.arrays:
             return values[self.arrays["codes"]]
         return np.repeat(values, self.stored) if self.structure.dictionary else values
+
+    def slot_images(self, slots: Array | slice = slice(None)) -> Array | None:
+        """The values of some slots' mirror images, or None if those are the slots' own."""
+        if "corrections" in self.arrays:
+            return symmetry.corrected(self.arrays["values"][slots], self.arrays["corrections"][slots])
+        return self.arrays["images"][slots] if "images" in self.arrays else None
 
     def slot_coords(self, lead: int = 0, outer: range = range(1)) -> tuple[Array, ...]:
         """The coordinates of every slot, or of those under some positions of level `lead - 1`.
@@ -168,12 +187,16 @@ class Storage:
                 index = np.zeros_like(slots) if self.structure.dictionary else slots
             chunk = Entries(self.slot_coords(1, range(start, stop)), values[index], self.shape)
             if "present" in arrays:
-                chunk = chunk.take(arrays["present"][slots >> 3] & (128 >> (slots & 7)) != 0)
-            yield symmetry.expand_triangle(chunk) if self.structure.symmetric else chunk
+                is_entry = arrays["present"][slots >> 3] & (128 >> (slots & 7)) != 0
+                chunk = chunk.take(is_entry)
+                slots = slots[is_entry]
+            yield symmetry.expand_triangle(chunk, self.slot_images(slots)) if self.structure.symmetric else chunk
 
     def entries(self) -> Entries:
         """The stored entries, and under symmetry their mirror images after them."""
-        entries = symmetry.expand_triangle(self.stored_entries()) if self.structure.symmetric else self.stored_entries()
+        entries = self.stored_entries()
+        if self.structure.symmetric:
+            entries = symmetry.expand_triangle(entries, self.slot_images(self.present(self.slots)))
         return replace(entries, summed_by_default=self.summed_by_default)
 
     @cached_property
@@ -217,11 +240,17 @@ class Storage:
         indices = {f"{name}{depth}" for depth, level in enumerate(levels) for name in level.arrays}
         needed = indices | {"values"} | ({"order"} if self.structure.sorting else set())
         optional = {"present", "codes"} if self.structure.dictionary else {"present"}
+        if self.structure.only_pattern:
+            optional.add("images" if "images" in self.arrays else "corrections")
         if not needed <= set(self.arrays) <= needed | optional:
             raise FormatError(f"it has the arrays {sorted(self.arrays)}, but its format needs {sorted(needed)}")
         for name, array in self.arrays.items():
             kinds = "i" if name.startswith("pos") else "iu" if name in indices else "u"
-            fits = array.dtype.name in VALUE_TYPES if name == "values" else array.dtype.kind in kinds
+            fits = {
+                "values": array.dtype.name in VALUE_TYPES,
+                "images": array.dtype == self.dtype,
+                "corrections": array.dtype == np.int8 and self.dtype in symmetry.CORRECTED_TYPES,
+            }.get(name, array.dtype.kind in kinds)
             if array.ndim != 1 or not array.dtype.isnative or array.dtype == np.uint64 or not fits:
                 raise FormatError(f"{name} cannot have the type {array.dtype} and the shape {array.shape}")
         slots = 1
@@ -241,6 +270,9 @@ class Storage:
             raise FormatError(f"codes is not {slots:,} indices into the dictionary")
         if codes is None and len(values) != (min(slots, 1) if self.structure.dictionary else slots):
             raise FormatError(f"it has {len(values):,} values for {slots:,} slots")
+        for name in symmetry.IMAGE_ARRAYS:
+            if name in self.arrays and len(self.arrays[name]) != slots:
+                raise FormatError(f"it has {len(self.arrays[name]):,} {name} for {slots:,} slots")
         if present is not None and (present.dtype != np.uint8 or len(present) != -(-slots // 8)):
             raise FormatError(f"present is not one bit for each of {slots:,} slots")
         if not self.stored <= self.nnz <= self.stored * (1 + self.structure.symmetric):

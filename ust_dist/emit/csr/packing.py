@@ -6,12 +6,16 @@ Each packs a family of formats, whose levels give the expressions that it evalua
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from ust_dist.emit import ir
 from ust_dist.emit.csr.common import Array, Csr, bisect, differ, sort_run
 from ust_dist.emit.csr.coordinates import ravel
 from ust_dist.emit.frontend import inline, kernel, local_array, parallel
 from ust_dist.emit.ir import INDEX
 from ust_dist.tensor.expressions import Expression
 from ust_dist.tensor.format import Structure
+from ust_dist.tensor.symmetry import CORRECTED_TYPES, MOST_CORRECTION
 
 _NO_KEY = 1 << 62
 
@@ -66,6 +70,34 @@ def mark_diagonals(rows: int, a: Csr, diagonals: Array, needs_twin: bool, kept: 
                     twin = bisect(a.crd, start, stop, row)
                 is_kept = twin < stop and a.crd[twin] == row and not differ(a.values[twin], a.values[p])
             kept[p] = is_kept
+
+
+def _correction(value: Any, image: Any) -> Any:
+    """What must be added to a value's bits to give the image's. In a type without corrections, it is 0 or too much."""
+    if value.dtype not in CORRECTED_TYPES:
+        return ir.cast(differ(value, image), INDEX) * (MOST_CORRECTION + 1)
+    value_bits, image_bits = (ir.Call(INDEX, "bits", (each,)) for each in (value, image))
+    return ir.cast(ir.cast(image_bits - value_bits, np.dtype(f"i{value.dtype.itemsize}")), INDEX)
+
+
+@kernel
+def mark_pairs(rows: int, a: Csr, size: int, reach: int, kept: Array, corrections: Array) -> None:
+    """Marks with 1 the upper entries that a correction turns into their mirror images, and those images with 2.
+
+    They lie within `reach` of the diagonal, but outside its blocks of `size`. Both arrays start as zeros.
+    """
+    for row in parallel(rows):
+        first = row - row % size + size
+        for p in range(a.pos[row], a.pos[row + 1]):
+            if a.crd[p] >= first and a.crd[p] - row <= reach:
+                stop = a.pos[a.crd[p] + 1]
+                twin = bisect(a.crd, a.pos[a.crd[p]], stop, row)
+                if twin < stop and a.crd[twin] == row:
+                    correction = _correction(a.values[p], a.values[twin])
+                    if correction >= -MOST_CORRECTION and correction <= MOST_CORRECTION:
+                        kept[p] = 1
+                        kept[twin] = 2
+                        corrections[p] = correction
 
 
 @kernel

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from ust_dist.emit.csr.common import Array, Csr, Parts, bisect, differ, items_of
 from ust_dist.emit.frontend import cast, inline, kernel, parallel
-from ust_dist.emit.ir import INDEX
+from ust_dist.emit.ir import INDEX, Call
 from ust_dist.emit.tracing import Function
 
 
@@ -102,6 +102,24 @@ def combine_at(
         one = _value(few, item)
         other = _value(many, slots[item])
         result[slots[item]] = function(one, other) if is_first else function(other, one)
+
+
+def _corrected(value: Any, correction: Any) -> Any:
+    return Call(value.dtype, "corrected", (value, correction))
+
+
+@kernel
+def correct(count: int, values: Array, corrections: Array, images: Array) -> None:
+    """Gives each slot the value of its mirror image."""
+    for slot in parallel(count):
+        images[slot] = _corrected(values[slot], corrections[slot])
+
+
+@kernel
+def complete_images(count: int, values: Array, given: Array, marks: Array, images: Array) -> None:
+    """Copies the given images. A slot whose mark is negative has none, and gets its own value."""
+    for slot in parallel(count):
+        images[slot] = given[slot] if marks[slot] >= 0 else values[slot]
 
 
 @kernel

@@ -8,6 +8,7 @@ from ust_dist.emit.steps import SCALAR
 from ust_dist.emit.walk import LevelPlace, LoopStyle, Walk
 from ust_dist.tensor.expressions import recover
 from ust_dist.tensor.storage import Storage
+from ust_dist.tensor.symmetry import IMAGE_ARRAYS
 
 BLOCK = 256
 
@@ -21,7 +22,7 @@ def stored_slots(storage: Storage, kind: str, *, with_values: bool) -> tuple[Pro
     """
     product = replace(Product.of(storage, Operation(SCALAR)).halves[0], table=0)
     if not with_values:
-        types = tuple(each for each in product.array_types if each[0] not in ("values", "codes"))
+        types = tuple(each for each in product.array_types if each[0] not in ("values", "codes", *IMAGE_ARRAYS))
         product = replace(product, structure=replace(product.structure, dictionary=False), array_types=types)
     nest = product.gathering or product.scattering
     return product, replace(nest, owned=nest.lead, tiles=()) if kind == "cpu" else nest

@@ -8,6 +8,7 @@ from ust_dist.emit import ir, steps
 from ust_dist.emit.builder import Builder
 from ust_dist.emit.ir import INDEX, Expr
 from ust_dist.emit.lowering.padding import NanDetector, count_nonfinite_parts, marked_tasks, mend_tile, scan_operand
+from ust_dist.emit.lowering.triangles import BlockRow
 from ust_dist.emit.product import Nest, Product
 from ust_dist.emit.schedules import Colours, Tasks
 from ust_dist.emit.steps import SCALAR
@@ -267,4 +268,7 @@ def _scatter_colours(b: Builder, product: Product, schedule: Colours, exact: boo
     ):
         outer = walk.enter(item)
         with _columns(b, product, schedule.columns) as column:
-            walk.descend(outer, visit, style)
+            if product.reads_triangle_once and not exact:
+                BlockRow(halves[0], halves[1], outer, column, schedule).emit()
+            else:
+                walk.descend(outer, visit, style)

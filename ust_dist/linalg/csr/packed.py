@@ -1,7 +1,7 @@
 """The correspondence between the slots of packed shards and the entries of CSR, in both directions."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import cast
@@ -41,10 +41,39 @@ def slot_values(block: DeviceBlock) -> Values:
     return Values(block.values, block.worker.device.zeros((block.storage.slots,), np.dtype(np.uint8)))
 
 
+def image_values(block: DeviceBlock) -> Values:
+    """A symmetric block's value for the mirror image of each slot."""
+    if "corrections" not in block.arrays:
+        return Values(block.arrays["images"]) if "images" in block.arrays else slot_values(block)
+    slots = block.storage.slots
+    images = block.worker.device.empty((slots,), block.storage.dtype)
+    block.worker.launch(sums.correct(slots, block.values, block.arrays["corrections"], images), slots)
+    return Values(images)
+
+
+def recomputed(blocks: Sequence[DeviceBlock], dtype: DType, compute: Callable[..., DeviceArray]) -> DeviceBlock:
+    """A block like some that are packed alike, with the values that `compute` gives for their `Values`."""
+    has_images = any(block.storage.has_own_images for block in blocks)
+    images = compute(*map(image_values, blocks)) if has_images else None
+    return blocks[0].with_values(compute(*map(slot_values, blocks)), dtype, images=images)
+
+
 def converted(block: DeviceBlock, dtype: DType, function: Function | None = None) -> DeviceBlock:
     """The same block with values of another type, which may be a function of its own."""
-    values = arrays.convert(block.worker, block.values, block.storage.dtype, dtype, function)
-    return block.with_values(values, dtype, as_dictionary=block.storage.structure.dictionary)
+
+    def convert(source: Values) -> DeviceArray:
+        return arrays.convert(block.worker, source.values, block.storage.dtype, dtype, function)
+
+    if block.storage.structure.dictionary:
+        return block.with_values(convert(Values(block.values)), dtype, as_dictionary=True)
+    return recomputed([block], dtype, convert)
+
+
+def rounded(block: DeviceBlock, dtype: DType) -> DeviceBlock:
+    """The block in a narrower type, right only to about its precision. Corrections lie far below that."""
+    if "corrections" not in block.arrays:
+        return converted(block, dtype)
+    return block.with_values(arrays.convert(block.worker, block.values, block.storage.dtype, dtype), dtype)
 
 
 def unpacking_kernels(worker: Worker, stored: Block, cut: Cut, kind: str) -> list[Kernel]:
@@ -55,10 +84,14 @@ def unpacking_kernels(worker: Worker, stored: Block, cut: Cut, kind: str) -> lis
     listed = tuple(dimension in ghost_dimensions for dimension in range(len(cut.shape)))
     index = index_type(max(cut.shape[0], math.prod(cut.shape[1:])))
     values = slot_values(DeviceBlock(worker, storage))
-    return [
+    nothing = worker.device.empty((0,), cut.dtype)
+    kernels = [
         list_coordinates(product, nest, storage.structure.symmetric, listed, index),
-        sums.combine(0, None, (values,), worker.device.empty((0,), cut.dtype)).kernel,
+        sums.combine(0, None, (values,), nothing).kernel,
     ]
+    if "corrections" in storage.arrays:
+        kernels.append(sums.correct(0, nothing, storage.arrays["corrections"], nothing).kernel)
+    return kernels
 
 
 @dataclass(frozen=True)
@@ -153,10 +186,9 @@ class Packing:
         items = self.worker.device.empty((self._starts[-1],), local.cut.dtype)
         for block, (_, span) in zip(blocks, self._spans(), strict=True):
             slots = block.storage.slots
-            for start in range(span.start, span.stop, max(1, slots)):
-                self.worker.launch(
-                    sums.combine(slots, None, (slot_values(block),), items[start : start + slots]), slots
-                )
+            starts = range(span.start, span.stop, max(1, slots))
+            for start, read in zip(starts, (slot_values, image_values), strict=False):
+                self.worker.launch(sums.combine(slots, None, (read(block),), items[start : start + slots]), slots)
         return items
 
     def filled_with(self, a: CsrMatrix) -> LocalShards | None:
@@ -164,17 +196,27 @@ class Packing:
         worker = self.worker
         items = self._known_route().backward(a.values)
         blocks = []
-        differences = 0
+        fits = True
         with raise_on_all_ranks(worker.comm):
             for block, span in self._spans():
                 values = items[span][: block.storage.slots]
-                if block in self._images:
-                    images = items[span][block.storage.slots :]
-                    differences += arrays.count_differences(worker, values, images, self._images[block])
-                blocks.append(block.with_values(arrays.copy(worker, values) if self._images else values, a.dtype))
-        if worker.comm.any(differences):
+                images = self._own_images(block, values, items[span][block.storage.slots :])
+                fits = fits and (images is None or block.storage.structure.only_pattern)
+                values = arrays.copy(worker, values) if self._images else values
+                blocks.append(block.with_values(values, a.dtype, images=images))
+        if not worker.comm.all(fits):
             return None
         return self._shards.with_blocks(blocks, a.dtype, a.summed_by_default)
+
+    def _own_images(self, block: DeviceBlock, values: DeviceArray, given: DeviceArray) -> DeviceArray | None:
+        """The value of each slot's mirror image, or None if the block has none that differs from the slot's."""
+        worker = self.worker
+        marks = self._images.get(block)
+        if marks is None or not arrays.count_differences(worker, values, given, marks):
+            return None
+        images = worker.device.empty(values.shape, values.dtype)
+        worker.launch(sums.complete_images(block.storage.slots, values, given, marks, images), block.storage.slots)
+        return images
 
     def slots_of(self, entries: DeviceArray) -> SlotLists:
         """Where some of the entries of CSR lie, unless one is on another rank or shares its slot with an image."""

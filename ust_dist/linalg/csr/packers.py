@@ -4,7 +4,7 @@ The choice is that of shards/choice.py, and so are the arrays.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -19,7 +19,7 @@ from ust_dist.linalg.worker import Worker
 from ust_dist.shards import choice
 from ust_dist.shards.analysis import Analysis
 from ust_dist.shards.choice import Choice, StoragePart
-from ust_dist.shards.regular import InBlocks, Near, OnDiagonals, Selection
+from ust_dist.shards.regular import InBlocks, InPairs, Near, OnDiagonals, Selection
 from ust_dist.tensor import dictionary
 from ust_dist.tensor.entries import SIZE_LIMIT, Entries
 from ust_dist.tensor.format import Structure
@@ -31,6 +31,7 @@ from ust_dist.tensor.types import Array, DType, index_type
 LEAST_ENTRIES = 1 << 17
 """NumPy packs fewer entries in less time than it takes to find a kernel in the cache and to load it."""
 _BYTE = np.dtype(np.uint8)
+_SIGNED_BYTE = np.dtype(np.int8)
 
 PackedArrays = dict[str, DeviceArray]
 
@@ -66,20 +67,47 @@ def pack_parts(block: CsrBlock, target: str, split: bool = True) -> list[Storage
         return choice.pack_parts(entries, target) if split else [choice.pack_whole(entries, target)]
     columns = HostSpans(worker, block.arrays.crd, block.arrays.crd.dtype)
     analysis = Analysis(block.shape, starts, columns, HostSpans(worker, block.arrays.values, block.dtype))
-    chosen, kept = choice.choose(analysis, target, lambda selection: _mark(block, selection), split)
-    if kept is None:
+    chosen, marks = choice.choose(analysis, target, lambda selection: _mark(block, selection), split)
+    if marks is None:
         return [chosen.with_reason(_pack(block, chosen))]
-    regular = chosen.with_reason(_pack(block.marked(kept, 1), chosen))
-    return [regular, choice.as_rest(pack_parts(block.marked(kept, 0), target, split=False)[0])]
+    storage = _pack(block.marked(marks.kept, 1), chosen)
+    if chosen.structure.only_pattern:
+        storage = _with_images(storage, block, marks, chosen)
+    parts = [chosen.with_reason(storage)]
+    if (rest := block.marked(marks.kept, 0)).nnz:
+        parts.append(choice.as_rest(pack_parts(rest, target, split=False)[0]))
+    return parts
 
 
-def _mark(block: CsrBlock, selection: Selection) -> tuple[DeviceArray, int]:
+@dataclass(frozen=True)
+class _Marks:
+    """For each entry, 1 if the regular part stores it, and 0 if it belongs to the rest. A mirror image has 2."""
+
+    kept: DeviceArray
+    corrections: DeviceArray | None
+
+
+def _with_images(triangle: Storage, block: CsrBlock, marks: _Marks, chosen: Choice) -> Storage:
+    """The storage of both triangles, from that of the upper one. Its corrections are packed as its values were."""
+    storage = replace(triangle, nnz=2 * triangle.nnz)
+    if not block.worker.device.download(marks.corrections).any():
+        return storage
+    corrections = replace(block, arrays=block.arrays._replace(values=marks.corrections), dtype=_SIGNED_BYTE)
+    packed = _pack(corrections.marked(marks.kept, 1), chosen).arrays["values"]
+    return replace(storage, arrays={**storage.arrays, "corrections": packed})
+
+
+def _mark(block: CsrBlock, selection: Selection) -> tuple[_Marks, int]:
     worker = block.worker
     a = block.arrays
     pattern = Csr(a.pos, a.crd)
     count = rows = block.shape[0]
-    kept = worker.device.zeros((block.nnz,), np.dtype(np.int8))
+    kept = worker.device.zeros((block.nnz,), _SIGNED_BYTE)
+    corrections = None
     match selection:
+        case InPairs(size, reach):
+            corrections = worker.device.zeros((block.nnz,), _SIGNED_BYTE)
+            call = packing.mark_pairs(rows, a, size, reach, kept, corrections)
         case Near(reach, longest):
             call = packing.mark_near(rows, pattern, reach, longest, kept)
         case OnDiagonals(diagonals, in_pairs):
@@ -90,7 +118,8 @@ def _mark(block: CsrBlock, selection: Selection) -> tuple[DeviceArray, int]:
             sizes = worker.device.zeros((block.nnz,), _BYTE)
             call = packing.mark_blocks(count, rows, pattern, parse(f"bsr({size},{size})"), least, sizes, kept)
     worker.launch(call, count, block.nnz)
-    return kept, arrays.count_marked(worker, a.pos, kept, 1)[1]
+    stored = arrays.count_marked(worker, a.pos, kept, 1)[1]
+    return _Marks(kept, corrections), stored if corrections is None else 2 * stored
 
 
 def _with_end(worker: Worker, diagonals: Array) -> DeviceArray:
