@@ -8,6 +8,7 @@ import ust_dist as ud
 from tests.cases import SEMIRINGS, TYPES, Case, definite, pick, random_layout
 from tests.emit.test_schedules import Trial, _small_tasks  # noqa: F401
 from ust_dist.emit.schedules import available
+from ust_dist.linalg import block_kernels
 
 pytestmark = pytest.mark.optimised
 
@@ -82,3 +83,18 @@ def test_apply_keeps_symmetry_only_while_it_holds():
     tensor.apply(lambda value, i, j: value + i)
     assert "symmetric" not in str(tensor.format)
     assert_array_equal(tensor.to_dense(), (2 * case.values + np.arange(9)[:, None]) * case.mask)
+
+
+@pytest.mark.parametrize(("format", "dtype"), [("sell(4,8)", complex), ("bsr(2,2)", np.float32), ("dcsr", np.int64)])
+@pytest.mark.one_in(3)
+def test_the_transposed_product_of_a_symmetric_block_is_the_plain_one(device, monkeypatch, format, dtype):
+    monkeypatch.setattr(block_kernels, "LEAST_TO_TURN", 0)
+    case = symmetric(np.random.default_rng(1), 21, dtype)
+    x = np.arange(21).astype(dtype)
+    row, column = np.argwhere(np.triu(case.mask, 1))[0].tolist()
+    with ud.distribute(case.tensor(), format=format, device=device) as A:
+        for is_symmetric in (True, False):
+            assert_array_equal(A.H @ x, case.values.conj().T @ x)
+            assert A._view.handle.matrix.local.all_blocks[0].kernels._is_symmetric is is_symmetric
+            case.values[row, column] += 1
+            A.update_values(case.tensor())

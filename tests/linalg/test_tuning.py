@@ -3,6 +3,7 @@
 import json
 import math
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -69,7 +70,35 @@ def test_the_command(cli, tmp_path):
     report = json.loads(cli("tune", "A.ust", "--json", "--seconds", 2, "--device", "cpu", env=cache).stdout)
     assert report["blocks"] and all(not each["wrong"] for each in report["blocks"])
     winners = [each["schedule"] for each in report["blocks"] if each["schedule"] != "default"]
-    assert list(json.loads((tmp_path / report["record"]).read_text()).values()) == winners
+    formats = [
+        str(ud.Format(each["best_format"])) for each in report["blocks"] if each["best_format"] != each["format"]
+    ]
+    assert sorted(json.loads((tmp_path / report["record"]).read_text()).values()) == sorted(winners + formats)
+
+
+def test_the_fastest_format_is_recorded_and_a_load_takes_it(cli, monkeypatch, tmp_path):
+    """The clock is replaced by one on which each later format is faster than the one before."""
+    matrix, x = ud.read("gallery:hpcg:7").to_scipy(), np.arange(343.0)
+    ud.partition(matrix, tmp_path / "A.ust", format="coo")
+    clock = iter(range(10**6, 0, -(10**4)))
+    monkeypatch.setattr(tuning, "trial_of", lambda device, plan: partial(float, next(clock) ** 20))
+    monkeypatch.setattr(tuning, "available", lambda *arguments: [])
+    (found,) = json.loads(cli("tune", "A.ust", "--json", "--device", "cpu").stdout)["blocks"]
+    assert found["format"] == "coo" != found["best_format"] and found["seconds"] < found["default_seconds"]
+    with ud.distribute(tmp_path / "A.ust", device="cpu") as A:
+        (block,) = A._view.handle.matrix.local.all_blocks
+        assert str(block.storage.structure) == str(ud.Format(found["best_format"]))
+        assert_array_equal(A @ x, matrix @ x)
+
+
+def test_a_recorded_format_that_does_not_hold_a_block_is_passed_over(tmp_path):
+    ud.partition(ud.Tensor.from_dense(np.triu(np.ones((3, 3)))), tmp_path / "A.ust", format="csr")
+    storage = ud.Tensor.from_dense(np.triu(np.ones((3, 3))), "csr")._storage
+    for format, taken in (("csr {symmetric}", "csr"), ("coo", "coo")):
+        records.remember(Cpu(1).target, {records.format_key(storage): format})
+        with ud.distribute(tmp_path / "A.ust", device="cpu") as A:
+            assert str(A._view.handle.matrix.local.all_blocks[0].storage.structure) == str(ud.Format(taken))
+            assert_array_equal(A @ np.ones(3), [3, 2, 1])
 
 
 def test_arrays_are_copied_by_the_threads_where_those_span_numa_nodes(monkeypatch):

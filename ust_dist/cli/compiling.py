@@ -31,12 +31,15 @@ from ust_dist.devices.cpu import Cpu
 from ust_dist.devices.nvrtc import compilation_target, compile_cuda, nvrtc_version
 from ust_dist.devices.selection import own_affinity, parse_device
 from ust_dist.emit import moves
+from ust_dist.emit.lowering.asymmetry import hash_asymmetry
+from ust_dist.emit.lowering.entries import stored_slots
 from ust_dist.emit.printer import print_kernel
 from ust_dist.emit.steps import SCALAR
 from ust_dist.errors import InputError
 from ust_dist.linalg.block_kernels import BlockKernels, BlockProduct, SummationKernels, scaling_kernel
 from ust_dist.linalg.csr.packed import unpacking_kernels
 from ust_dist.linalg.plan import KernelSource, Launch
+from ust_dist.linalg.tuned_formats import in_tuned_formats
 from ust_dist.linalg.worker import Worker, WorkerSettings
 from ust_dist.program import Program
 from ust_dist.readers.dense import DenseFile
@@ -146,7 +149,7 @@ def kernels(task: Task, target: Target, workers: int) -> dict[str, set[Program]]
         if shard.order is not None:
             found += [moves.take(dtype, many_columns) for dtype in VALUE_TYPES.values() for many_columns in widths]
             found += [moves.transform(dtype, dtype, None) for dtype in VALUE_TYPES.values()]
-        for block in shard.blocks:
+        for block in in_tuned_formats(target, shard).blocks:
             for operation, columns in products:
                 storage = block.storage
                 if uses_entries and operation.dtype == single(cut.dtype) and cut.dtype in (np.float64, np.complex128):
@@ -155,6 +158,9 @@ def kernels(task: Task, target: Target, workers: int) -> dict[str, set[Program]]
                 if not (operation.expression.is_diagonal and any(block.ghost)):
                     own = operation.followed_by(None) if block.ghost[0] else operation
                     found += chooser.product(own, columns).kernels(target)
+                    if chooser.may_turn(own.followed_by(None)):
+                        found.append(hash_asymmetry(*stored_slots(storage, target.kind, with_values=True)))
+                        found += chooser.product(own.transposed(), columns).kernels(target)
             if uses_entries:
                 found += unpacking_kernels(host, block, cut, target.kind)
     host_kernels = [kernel for each in on_host for kernel in each.kernels(host.device.target)]

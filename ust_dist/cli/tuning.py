@@ -1,4 +1,4 @@
-"""ust-dist tune: finds the fastest schedule for each block of a store on this hardware."""
+"""ust-dist tune: finds the fastest format and schedule for each block of a store on this hardware."""
 
 import json
 import time
@@ -28,13 +28,13 @@ _NEGLIGIBLE = 0.02
 
 def tune(
     store: options.StoreArgument,
-    seconds: Annotated[float, Option(min=0, help="No schedule is begun after so long.")] = 60,
+    seconds: Annotated[float, Option(min=0, help="No trial is begun after so long.")] = 60,
     columns: Annotated[int, Option(min=1, help="Tune for an operand with so many columns.")] = 1,
     transpose: Annotated[bool, Option("--transpose", help="Tune the product with the transpose.")] = False,
     device: options.DeviceOption = "auto",
     as_json: options.JsonOption = False,
 ) -> None:
-    """Time each block's schedules on this hardware, and keep the fastest for all later runs on hardware like it."""
+    """Time each block's formats and schedules, and keep the fastest for all later runs on hardware like this."""
 
     def work() -> None:
         opened = Store(store)
@@ -73,14 +73,22 @@ def _tune_blocks(
             entries_left -= storage.nnz
             if (key := records.key(storage, operation, columns)) in found or storage.nnz < _NEGLIGIBLE * shard.nnz:
                 continue
-            result = tuning.tune(DeviceBlock(worker, storage), operation, columns, now + (deadline - now) * share)
-            records.remember(worker.device.target, {key: result.winner})
+            seconds = (deadline - now) * share
+            best, stored_time = tuning.tune_format(DeviceBlock(worker, storage), operation, columns, now + seconds / 2)
+            result = tuning.tune(best, operation, columns, now + seconds)
+            is_repacked = best.storage is not storage
+            choices = {
+                records.format_key(storage): str(best.storage.structure) if is_repacked else None,
+                records.key(best.storage, operation, columns): result.winner,
+            }
+            records.remember(worker.device.target, choices)
             found[key] = {
                 "shard": number,
                 "block": block_name(block.ghost),
                 "format": short_name(storage.structure),
+                "best_format": short_name(best.storage.structure),
                 "schedule": str(result.winner or "default"),
-                "default_seconds": result.default_time,
+                "default_seconds": stored_time if is_repacked else result.default_time,
                 "seconds": result.time,
                 "tried": result.tried,
                 "untried": result.untried,
@@ -94,10 +102,13 @@ def _print(found: list[dict[str, Any]], left: int, device: str, record: str) -> 
     for each in found:
         times = (f"{each[name] * 1e3:.3g}" for name in ("default_seconds", "seconds"))
         tried = f"{each['tried']} of {each['tried'] + each['untried']}"
-        lines.append([str(each["shard"]), each["block"], tried, *times, each["schedule"], each["format"]])
+        formats = " -> ".join(dict.fromkeys([each["format"], each["best_format"]]))
+        lines.append([str(each["shard"]), each["block"], tried, *times, each["schedule"], formats])
     print_table(lines, "><>>><<")
     for each in (each for each in found if each["wrong"]):
         print(f"In shard {each['shard']}, these gave a wrong result and were left out: {', '.join(each['wrong'])}.")
+    if any(each["format"] != each["best_format"] for each in found):
+        print("Each load packs the blocks with a new format again. To save that time, partition with --format.")
     unseen = f" with {counted(left, 'shard')} left" if left else ""
     if left or any(each["untried"] for each in found):
         print(f"The time ran out{unseen}. Raise --seconds to try more.")

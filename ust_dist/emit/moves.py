@@ -126,11 +126,9 @@ def fold(dtype: DType, operation: str) -> ir.Kernel:
     return b.finish("fold", f"y = the {operation} of every count-th element of x, in {result}")
 
 
-@lru_cache
-def noise() -> ir.Kernel:
-    """Returns the kernel that gives SplitMix64 of 4 (first + i) + stream + 1, as a float from -1 to 1."""
-    word = np.dtype(np.uint64)
-    b = Builder(_BLOCK)
+def split_mix(b: Builder, seed: Expr) -> Expr:
+    """Emits SplitMix64 of a uint64, and returns its result."""
+    word = seed.dtype
 
     def constant(value: int) -> Expr:
         return ir.cast(ir.lift(value - (value >> 63 << 64)), word)
@@ -138,12 +136,20 @@ def noise() -> ir.Kernel:
     def mixed(z: Expr, shift: int) -> Expr:
         return ir.Binary(word, "^", z, ir.Binary(word, ">>", z, ir.lift(shift)))
 
+    z = b.let("z", seed * constant(0x9E3779B97F4A7C15))
+    z = b.let("z", mixed(z, 30) * constant(0xBF58476D1CE4E5B9))
+    z = b.let("z", mixed(z, 27) * constant(0x94D049BB133111EB))
+    return mixed(z, 31)
+
+
+@lru_cache
+def noise() -> ir.Kernel:
+    """Returns the kernel that gives SplitMix64 of 4 (first + i) + stream + 1, as a float from -1 to 1."""
+    word = np.dtype(np.uint64)
+    b = Builder(_BLOCK)
     with _each_element(b) as i:
         seed = (b.scalar("first") + i) * 4 + b.scalar("stream") + 1
-        z = b.let("z", ir.cast(seed, word) * constant(0x9E3779B97F4A7C15))
-        z = b.let("z", mixed(z, 30) * constant(0xBF58476D1CE4E5B9))
-        z = b.let("z", mixed(z, 27) * constant(0x94D049BB133111EB))
-        odd = ir.cast(ir.Binary(word, "|", mixed(z, 31), constant(1)), INDEX)
+        odd = ir.cast(ir.Binary(word, "|", split_mix(b, ir.cast(seed, word)), ir.lift(1, word)), INDEX)
         b.assign(b.array("y", np.dtype(float))[i], ir.cast(odd, np.dtype(float)) * 2.0**-63)
     return b.finish("noise", "y = random numbers from -1 to 1, each of which depends on its row alone")
 

@@ -69,7 +69,7 @@ class Walk:
         self.nest = nest
         self.levels = product.structure.levels
         self.extents = [b.scalar(name) for name in extent_names(product.structure.ndim)]
-        values = "codes" if product.structure.dictionary else "values"
+        values = "codes" if product.structure.dictionary else "narrow" if product.structure.narrow else "values"
         self._per_slot = (values, *IMAGE_ARRAYS, f"crd{len(self.levels) - 1}")
         self.buffers = {
             name: b.array(name, dtype, streamed and name in self._per_slot) for name, dtype in product.array_types
@@ -235,6 +235,8 @@ class Walk:
         return ir.Binary(ir.BOOL, "&", present[slot // 8], ir.binary(">>", 128, slot % 8)) if present else None
 
     def stored_value(self, slot: Expr) -> Expr:
+        if self.product.structure.narrow:
+            return ir.cast(self.buffers["narrow"][slot], self.buffers["values"].dtype)
         if self.product.structure.dictionary:
             slot = self.buffers["codes"][slot] if "codes" in self.buffers else ir.lift(0)
         value = self.buffers["values"][slot]

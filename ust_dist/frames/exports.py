@@ -22,6 +22,7 @@ from ust_dist.frames.graphs import stage
 from ust_dist.linalg.matrix import Matrix
 from ust_dist.linalg.rewriting import rewritten_copy
 from ust_dist.linalg.single_shard import SingleShard
+from ust_dist.linalg.tuned_formats import in_tuned_formats
 from ust_dist.linalg.vector import Vector
 from ust_dist.linalg.worker import Worker, WorkerSettings
 from ust_dist.shards.origin import Origin
@@ -79,6 +80,8 @@ def _shard(source: ShardSource, number: int) -> SingleShard:
     worker = _task_worker(source.settings)
     cut = source.origin.recut.cut if source.origin.recut else store.manifest.cut
     (shard,) = source.origin.shards(store, range(number, number + 1))
+    if not source.origin.recut:
+        shard = in_tuned_formats(worker.device.target, shard)
     for function in source.rewrites:
         shard = rewritten_copy(worker, shard, cut, function)
     return _TaskShard(worker, cut, shard)

@@ -2,12 +2,18 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from ust_dist.devices.base import Device, DeviceArray, Gpu
+from ust_dist.emit.frontend import KernelCall
+from ust_dist.emit.lowering.asymmetry import WORD, hash_asymmetry
+from ust_dist.emit.lowering.entries import stored_slots
 from ust_dist.emit.product import Operation
+from ust_dist.emit.walk import extent_names
+from ust_dist.linalg import division
 from ust_dist.linalg.block_kernels import BlockKernels, BlockProduct, scaling_kernel
 from ust_dist.linalg.plan import Launch, Placeholder
 from ust_dist.linalg.worker import Worker
@@ -45,6 +51,15 @@ def _sized(array: DenseOperand, size: int) -> DenseOperand:
     return replace(array, length=size) if isinstance(array, Placeholder) else array
 
 
+def _is_symmetric(worker: Worker, storage: Storage, arrays: Mapping[str, DeviceArray]) -> bool:
+    product, nest = stored_slots(storage, worker.device.kind, with_values=True)
+    tasks = division.items(product, storage, nest) * nest.tile_size
+    hashes = worker.device.zeros((tasks,), WORD)
+    arguments = {**arrays, **dict(zip(extent_names(2), storage.shape, strict=True)), "tasks": tasks, "hashes": hashes}
+    worker.launch(KernelCall(hash_asymmetry(product, nest), arguments), tasks, storage.slots)
+    return not worker.device.download(hashes).sum()
+
+
 class _HostValues:
     """The host's copy of a block's values. After they have been written on a GPU, it is fetched when it is needed."""
 
@@ -75,7 +90,12 @@ class DeviceBlock:
         self._arrays |= self._upload({name: each for name, each in storage.arrays.items() if name not in self._arrays})
         self._arrays_of_copies: dict[BlockKernels, dict[str, DeviceArray]] = {}
         self.host_values = _HostValues(worker.device, storage, self._arrays)
+        self._connect_kernels()
+
+    def _connect_kernels(self) -> None:
+        """Gives the kernels what they need of the device. None of it refers to this block, which holds them."""
         self.kernels.before_copying = self.host_values.refresh
+        self.kernels.find_symmetry = partial(_is_symmetric, self.worker, self.storage, self._arrays)
 
     def _upload(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
         upload = self.worker.device.upload
@@ -83,7 +103,7 @@ class DeviceBlock:
 
     def can_overwrite(self, values: Array) -> bool:
         """Whether new values fit the arrays that launches are bound to."""
-        return not self.kernels.copies and fits_in_place(self.storage, values)
+        return not self.kernels.depends_on_values and fits_in_place(self.storage, values)
 
     def overwrite(self, values: Array) -> None:
         with_values(self.storage, values)
@@ -96,8 +116,8 @@ class DeviceBlock:
     def has_own_slots(self) -> bool:
         """Whether it holds one value for each slot, in arrays that nothing else is made from."""
         storage = self.storage
-        is_encoded = storage.structure.dictionary or storage.has_own_images
-        return not (self.kernels.copies or is_encoded) and storage.arrays["values"].flags.writeable
+        is_encoded = storage.structure.encodes_values or storage.has_own_images
+        return not (self.kernels.depends_on_values or is_encoded) and storage.arrays["values"].flags.writeable
 
     def with_own_slots(self) -> "DeviceBlock":
         """A block for the same pattern that has such values, which are zero."""
@@ -135,7 +155,7 @@ class DeviceBlock:
         uploaded = {name: self._arrays[name] for name in same if name not in ("values", "images")}
         block = DeviceBlock(self.worker, storage, {**uploaded, **(values or {})})
         block.kernels = self.kernels.with_storage(storage)
-        block.kernels.before_copying = block.host_values.refresh
+        block._connect_kernels()
         return block
 
     def bind(self, product: BlockProduct, operands: Operands) -> list[Launch]:

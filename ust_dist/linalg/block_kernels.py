@@ -24,6 +24,8 @@ from ust_dist.tensor.packing import pack
 from ust_dist.tensor.storage import Storage
 from ust_dist.tensor.types import Array
 
+LEAST_TO_TURN = 1 << 17
+"""With fewer entries, a test of symmetry would take longer than many transposed products."""
 _SERIAL_COLOURS = 32
 """With this many colours of one task each, scattering would leave all threads but one idle for long."""
 
@@ -80,6 +82,9 @@ class BlockKernels:
         """Second copies that are stored by the rows of a result, by the dimensions of that result."""
         self.before_copying: Callable[[], None] = lambda: None
         """Brings the values in `storage` up to date."""
+        self.find_symmetry: Callable[[], bool] = lambda: False
+        """Finds out on the device whether the block equals its transpose."""
+        self._is_symmetric: bool | None = None
         self._divisions: dict[tuple[object, ...], Division] = {}
 
     def with_storage(self, storage: Storage) -> "BlockKernels":
@@ -88,6 +93,22 @@ class BlockKernels:
         if storage.structure.symmetric == self.storage.structure.symmetric:
             other._divisions = self._divisions
         return other
+
+    @property
+    def depends_on_values(self) -> bool:
+        """Whether one of its products would be wrong if other values were written into the block."""
+        return bool(self.copies or self._is_symmetric)
+
+    def may_turn(self, operation: Operation) -> bool:
+        """Whether a product scatters, and would gather as the plain one if the block were found to be symmetric."""
+        storage = self.storage
+        expression = operation.expression
+        if storage.nnz < LEAST_TO_TURN or storage.shape != storage.shape[:1] * 2 or self.settings.borrowed:
+            return False
+        if storage.structure.symmetric or operation.prolog or not (expression.is_transposed and expression.operands):
+            return False
+        plain = Product.of(storage, operation.transposed()).gathering
+        return plain is not None and plain.lead == plain.owned == 1 and not Product.of(storage, operation).gathering
 
     def default_schedule(self, product: Product, columns: int) -> Schedule:
         """The schedule of a product that has not been tuned."""
@@ -105,6 +126,11 @@ class BlockKernels:
             schedule = records.recorded(self.target, self.storage, plain, columns)
             if schedule and schedule.is_atomic and self.settings.deterministic:
                 schedule = None
+        if schedule is None and self.may_turn(plain):
+            if self._is_symmetric is None:
+                self._is_symmetric = self.find_symmetry()
+            if self._is_symmetric:
+                return self.product(operation.transposed(), columns, tuned=tuned)
         if schedule is None:
             schedule = self.default_schedule(product, columns)
             if self._scatters_badly(product, schedule):

@@ -21,6 +21,7 @@ from ust_dist.linalg.forms import Forms
 from ust_dist.linalg.gpu_updating import GpuRows
 from ust_dist.linalg.local_shards import LocalShards
 from ust_dist.linalg.matrix import Matrix, TensorInfo
+from ust_dist.linalg.tuned_formats import in_tuned_formats
 from ust_dist.linalg.worker import Worker, WorkerSettings
 from ust_dist.readers.source import MemorySource
 from ust_dist.shards.budget import Budget
@@ -33,7 +34,7 @@ from ust_dist.shards.request import CutRequest, Destination, partition_to_store
 from ust_dist.shards.shard import NO_GHOSTS, Block, Cut, Shard, cut_dimensions
 from ust_dist.shards.sources import is_store, open_source
 from ust_dist.shards.store import Store
-from ust_dist.shards.store_parts import deal_out
+from ust_dist.shards.store_parts import StorePart, deal_out
 from ust_dist.shards.visibility import wait_for_inputs
 from ust_dist.tensor.grouping import offsets
 from ust_dist.tensor.interop import cupy_sparse
@@ -87,8 +88,12 @@ def _load_as_stored(worker: Worker, given: object, request: CutRequest) -> Matri
     part = deal_out(comm, store if isinstance(store, Store) and not request.changes(store.manifest) else None)
     if part is None:
         return None
-    shards = LocalShards(worker, part.cut, part.first_shard, part.shards(Path(source)))
-    return _loaded(shards, replace(part.origin, path=Path(source).absolute()))
+    return _loaded(_read_part(worker, part, Path(source)), replace(part.origin, path=Path(source).absolute()))
+
+
+def _read_part(worker: Worker, part: StorePart, path: Path) -> LocalShards:
+    shards = (in_tuned_formats(worker.device.target, shard) for shard in part.shards(path))
+    return LocalShards(worker, part.cut, part.first_shard, shards)
 
 
 def write_partition(
@@ -131,7 +136,7 @@ def _from_origin(worker: Worker, origin: Origin) -> Matrix:
         return _loaded(LocalShards(worker, origin.recut.cut, first_shard, shards), origin)
     part = deal_out(comm, store)
     assert part is not None
-    return _loaded(LocalShards(worker, part.cut, part.first_shard, part.shards(origin.path)), origin)
+    return _loaded(_read_part(worker, part, origin.path), origin)
 
 
 def _loaded(local: LocalShards, origin: Origin | None = None) -> Matrix:

@@ -26,10 +26,15 @@ def record_path(target: Target) -> Path:
     return cache_folder() / f"tuning-{xxhash.xxh3_64_hexdigest(f'{target.kind} {target.model}'.encode())}.json"
 
 
-def key(storage: Storage, operation: Operation, columns: int) -> str:
-    """Blocks that agree in all this are taken to be alike."""
+def format_key(storage: Storage) -> str:
+    """The name under which a block's best format is recorded. Blocks that agree in all this are taken to be alike."""
     sizes = ", ".join(f"{name} {array.dtype}[{len(array)}]" for name, array in sorted(storage.arrays.items()))
-    return f"{storage.structure}; {storage.shape}; {storage.nnz}; {sizes}; {operation}; {columns}"
+    return f"{storage.structure}; {storage.shape}; {storage.nnz}; {sizes}"
+
+
+def key(storage: Storage, operation: Operation, columns: int) -> str:
+    """The name under which the best schedule of a block's product is recorded."""
+    return f"{format_key(storage)}; {operation}; {columns}"
 
 
 @lru_cache(maxsize=4)

@@ -1,4 +1,4 @@
-"""Times a block's schedules on the real device. Only one whose result is right can win."""
+"""Times a block's formats and schedules on the real device. Only one whose result is right can win."""
 
 import time
 from dataclasses import dataclass
@@ -12,13 +12,17 @@ from ust_dist.linalg import records
 from ust_dist.linalg.block import DeviceBlock, Operands
 from ust_dist.linalg.plan import Plan
 from ust_dist.linalg.trials import Trial, median_times, trial_of, winner
+from ust_dist.shards.choice import alternatives
 from ust_dist.tensor.entries import WINDOW
+from ust_dist.tensor.parser import short_name
 from ust_dist.tensor.storage import Storage
 from ust_dist.tensor.types import Array
 
 _FIRST_ROUNDS = 3
 _FINALISTS = 3
 _FINAL_ROUNDS = 9
+_FORMAT_MARGIN = 0.9
+"""Another format must take less than this share of the time, since each load then packs the block again."""
 
 
 @dataclass(frozen=True)
@@ -33,14 +37,42 @@ class TuningResult:
     wrong: tuple[Schedule, ...]
 
 
+def tune_format(block: DeviceBlock, operation: Operation, columns: int, deadline: float) -> tuple[DeviceBlock, float]:
+    """Returns the block in the format whose product is the fastest, and the seconds of a product as it was given.
+
+    No format is packed after `deadline`. At most three copies of the block exist at a time.
+    """
+    worker = block.worker
+    baseline = _default_trial(block, _TestProblem(block, operation, columns))
+    best, best_share, seconds = block, _FORMAT_MARGIN, baseline()
+    if time.monotonic() >= deadline:
+        return best, seconds
+    for storage in alternatives(block.storage.entries().canonical(), worker.device.kind):
+        if storage.structure != block.storage.structure:
+            other = DeviceBlock(worker, storage)
+            if trial := _TestProblem(other, operation, columns).trial(None):
+                times = median_times({"given": baseline, "other": trial}, _FINAL_ROUNDS)
+                if (share := times["other"] / times["given"]) < best_share:
+                    best, best_share, seconds = other, share, times["given"]
+        if time.monotonic() >= deadline:
+            break
+    return best, seconds
+
+
+def _default_trial(block: DeviceBlock, problem: "_TestProblem") -> Trial:
+    if (trial := problem.trial(None)) is None:
+        name = short_name(block.storage.structure)
+        raise DeviceError(f"The default schedule of {name} gives a wrong product on {block.worker.device.name}.")
+    return trial
+
+
 def tune(block: DeviceBlock, operation: Operation, columns: int, deadline: float) -> TuningResult:
     """No schedule is begun after `deadline`, by time.monotonic, except the last winner, which defends its place."""
     device = block.worker.device
     product = Product.of(block.storage, operation)
     problem = _TestProblem(block, operation, columns)
     default = block.kernels.default_schedule(product, columns)
-    if (baseline := problem.trial(None)) is None:
-        raise DeviceError(f"The schedule {default} gives a wrong product on {device.name}.")
+    baseline = _default_trial(block, problem)
     holder = records.recorded(device.target, block.storage, operation, columns)
 
     def priority(schedule: Schedule) -> tuple[bool, bool, int]:

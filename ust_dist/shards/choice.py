@@ -1,7 +1,7 @@
 """format="auto": the format in which a product costs the least, judged from structure alone."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
@@ -16,7 +16,7 @@ from ust_dist.tensor.expressions import Expression
 from ust_dist.tensor.format import Structure
 from ust_dist.tensor.grouping import sort_runs
 from ust_dist.tensor.levels import Compressed, Dense
-from ust_dist.tensor.packing import pack, pack_stored
+from ust_dist.tensor.packing import narrowed, pack, pack_stored
 from ust_dist.tensor.parser import parse
 from ust_dist.tensor.storage import Storage
 from ust_dist.tensor.types import Array
@@ -32,6 +32,7 @@ _CACHED_BYTE = 0.4
 """What a byte costs, of a matrix that stays in the cache."""
 _LAUNCH = 80_000
 _REGISTER_VALUES = 15
+_MOST_ALTERNATIVE_COST = 2
 
 
 def is_mostly_empty(rows: int, filled: int | np.integer) -> bool:
@@ -95,6 +96,7 @@ class Choice:
     """How many distinct values the matrix has, or None if many."""
 
     def with_reason(self, storage: Storage) -> StoragePart:
+        """The storage with the reason for its format. Its values are narrowed now, if that is exact and worth it."""
         reason = self.candidate.reason
         if "corrections" in storage.arrays:
             reason += " up to rounding"
@@ -102,7 +104,25 @@ class Choice:
             reason += f", {storage.stored / storage.slots:.0%} full"
         if self.structure.dictionary:
             reason += "; one value" if self.values == 1 else f"; {self.values:,} distinct values"
+        if storage.nnz >= _CACHED_ENTRIES and (narrow := narrowed(storage)):
+            return narrow, f"{reason}; the values fit float32"
         return storage, reason
+
+
+def alternatives(entries: Entries, target: str) -> Iterator[Storage]:
+    """Yields canonical entries in each of the formats that `auto` ranks highest, of those that hold them all."""
+    if len(entries) < _SMALL or len(entries.shape) != 2 or not plain_format(entries).levels[0].full:
+        return
+    matrix = Analysis.of(entries)
+    costs = _Costs(matrix, TARGETS[target])
+    ranked = sorted(candidates(matrix, costs.target, costs.stray / costs.slot), key=costs.total)
+    for candidate in ranked:
+        if costs.total(candidate) > _MOST_ALTERNATIVE_COST * costs.total(ranked[0]):
+            return
+        if candidate.select is None or candidate.select.mask(entries).all():
+            for has_dictionary in dict.fromkeys([costs.value(candidate)[1], False]):
+                storage = pack(entries, replace(parse(candidate.format), dictionary=has_dictionary))
+                yield narrowed(storage) or storage
 
 
 def as_rest(part: StoragePart) -> StoragePart:

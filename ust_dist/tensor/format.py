@@ -41,6 +41,8 @@ class Structure:
     """Each stored entry off the diagonal stands for its mirror image too."""
     only_pattern: bool = False
     """Under symmetry, whether a mirror image may have another value than its entry."""
+    narrow: bool = False
+    """The values are float64, but are all stored as float32 without loss."""
 
     def __post_init__(self) -> None:
         if objection := self._objection():
@@ -50,8 +52,10 @@ class Structure:
         names = dimension_names(self.ndim)
         if self.symmetric and self.ndim != 2:
             return "only a matrix can be symmetric"
-        if self.only_pattern and self.dictionary:
-            return "`symmetric: pattern` cannot have a dictionary"
+        if self.only_pattern and self.encodes_values:
+            return "`symmetric: pattern` cannot have a dictionary or narrow values"
+        if self.dictionary and self.narrow:
+            return "its values can be a dictionary or narrow, but not both"
         arrays = {f"{name}{depth}" for depth, level in enumerate(self.levels) for name in level.arrays}
         if unknown := [name for name, _ in self.widths if name not in (*arrays, "pos", "crd")]:
             return f"it has no array {unknown[0]}"
@@ -78,10 +82,19 @@ class Structure:
             self.sorting and f"sorted: {names[self.sorting.dimension]} by {self.sorting.window}",
             *(f"{name}: {width}" for name, width in self.widths),
             self.dictionary and "values: dictionary",
+            self.narrow and "values: narrow",
             self.symmetric and ("symmetric: pattern" if self.only_pattern else "symmetric"),
         ]
         braces = ", ".join(text for text in attributes if text)
         return f"({', '.join(names)}) -> ({levels})" + (f" {{{braces}}}" if braces else "")
+
+    @property
+    def encodes_values(self) -> bool:
+        """Whether the slots hold something else than their values."""
+        return self.dictionary or self.narrow
+
+    def with_plain_values(self) -> "Structure":
+        return replace(self, dictionary=False, narrow=False)
 
     def width(self, array: str) -> str | None:
         """The type that is asked for an array such as crd1."""

@@ -38,7 +38,7 @@ def listing(storage: Storage) -> str:
     lines.append(f"{counted(slots, 'slot')}, {padding or 'no padding'}")
     if "codes" in arrays:
         lines.append(_line("codes", arrays["codes"]))
-    lines.append(_line("table" if structure.dictionary else "values", arrays["values"]))
+    lines.append(_line("table" if structure.dictionary else "values", arrays.get("narrow", arrays["values"])))
     lines += [_line(f"{name} ", arrays[name]) for name in IMAGE_ARRAYS if name in arrays]
     if "present" in arrays:
         lines.append(_line("present", np.unpackbits(arrays["present"], count=slots), "bit"))

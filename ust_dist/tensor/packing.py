@@ -18,9 +18,10 @@ from ust_dist.tensor.memory import aligned_empty
 from ust_dist.tensor.parser import parse
 from ust_dist.tensor.storage import Storage
 from ust_dist.tensor.types import Array, index_type
-from ust_dist.threads import in_order
+from ust_dist.threads import in_order, spans
 
 _DICTIONARY_LIMIT = 1 << 16
+_NARROWED_AT_ONCE = 1 << 16
 
 
 Window = tuple[range, slice] | None
@@ -41,6 +42,10 @@ def pack(entries: Entries, structure: Structure) -> Storage:
 
 def pack_stored(entries: Entries, structure: Structure, kept: Array | None = None) -> Storage:
     """Packs the entries that `kept` marks, or all. A symmetric format is given only the triangle that it stores."""
+    if structure.narrow:
+        if storage := narrowed(pack_stored(entries, structure.with_plain_values(), kept)):
+            return storage
+        raise FormatError("The values are not float64 numbers that float32 holds exactly. Leave out `values: narrow`.")
     table = _table(entries.values, kept) if structure.dictionary else None
     padded_table = None if table is None else dictionary.with_zero(table)
 
@@ -85,6 +90,22 @@ def finish(
     return storage
 
 
+def narrowed(storage: Storage) -> Storage | None:
+    """The same tensor with narrow values, or None unless its plain values are float64 that float32 holds exactly."""
+    structure = storage.structure
+    values = storage.arrays["values"]
+    if storage.dtype != np.float64 or structure.encodes_values or structure.only_pattern:
+        return None
+    narrow = aligned_empty(values.shape, np.dtype(np.float32))
+    for span in (slice(each.start, each.stop) for each in spans(range(len(values)), _NARROWED_AT_ONCE)):
+        with np.errstate(all="ignore"):
+            narrow[span] = values[span]
+        if not symmetry.same_bits(narrow[span].astype(np.float64), values[span]):
+            return None
+    arrays = {**storage.arrays, "values": np.empty(0), "narrow": narrow}
+    return replace(storage, structure=replace(structure, narrow=True), arrays=arrays)
+
+
 def _is_whole_diagonals(structure: Structure) -> bool:
     if structure.ndim != 2 or len(structure.levels) != 2 or structure.sorting:
         return False
@@ -98,13 +119,13 @@ def _pack_diagonals(entries: Entries, structure: Structure, part: Callable[[slic
     Once the diagonals are known, each window of rows can place its own values.
     """
     root, along = (level.expression for level in structure.levels)
-    spans = [span for _, span in entries.row_windows()]
+    windows = [span for _, span in entries.row_windows()]
 
     def occurring(span: slice) -> Array:
         diagonal: Array = root.evaluate(part(span).coords)
         return diagonal[group([diagonal])[1]]
 
-    crd = np.unique(np.concatenate(list(in_order(occurring, spans))))
+    crd = np.unique(np.concatenate(list(in_order(occurring, windows))))
     extent = entries.shape[along.dimension]
     require_positions(len(crd) * extent)
     values = aligned_empty((len(crd) * extent,), part(slice(0)).values.dtype)
@@ -119,7 +140,7 @@ def _pack_diagonals(entries: Entries, structure: Structure, part: Callable[[slic
         values[position] = found.values
         present[position] = True
 
-    deque(in_order(place, spans), maxlen=0)
+    deque(in_order(place, windows), maxlen=0)
     bounds = root.bounds(entries.shape)
     pos0 = _narrow_indices(np.array([0, len(crd)]), len(crd), structure, "pos0")
     crd0 = _narrow_indices(crd, max(bounds.stop, -bounds.start), structure, "crd0")
@@ -218,7 +239,7 @@ def _pull_padding_inside(storage: Storage) -> None:
 def fits_in_place(storage: Storage, values: Array) -> bool:
     """Whether `with_values` can overwrite the old values, which cannot fail."""
     arrays = storage.arrays
-    if storage.structure.dictionary or "corrections" in arrays or not arrays["values"].flags.writeable:
+    if storage.structure.encodes_values or "corrections" in arrays or not arrays["values"].flags.writeable:
         return False
     return arrays["images"].flags.writeable if "images" in arrays else _keeps_symmetry(storage, values)
 
@@ -232,8 +253,8 @@ def _keeps_symmetry(storage: Storage, values: Array) -> bool:
 def with_values(storage: Storage, values: Array, in_place: bool = True) -> Storage:
     """The same pattern with new values, given in the order of `entries()`. They may overwrite the old, if allowed.
 
-    Where they no longer fit a dictionary, or are no longer symmetric, the format loses that attribute. If its levels
-    then have no room for both triangles, it becomes DCSR.
+    Where they no longer fit a dictionary or float32, or are no longer symmetric, the format loses that attribute. If
+    its levels then have no room for both triangles, it becomes DCSR.
     """
     structure = storage.structure
     old = storage.arrays["values"]
@@ -242,23 +263,28 @@ def with_values(storage: Storage, values: Array, in_place: bool = True) -> Stora
     if not _keeps_symmetry(storage, values):
         entries = replace(storage.entries(), values=values).canonical()
         try:
-            return pack(entries, replace(structure, symmetric=False, dictionary=False, widths=()))
+            return pack(entries, replace(structure.with_plain_values(), symmetric=False, widths=()))
         except FormatError:
             return pack(entries, parse("dcsr"))
     values = values[: storage.stored]
     count = storage.slots
-    reusable = in_place and old.flags.writeable and not structure.dictionary
+    reusable = in_place and old.flags.writeable and not structure.encodes_values
     slots = old if reusable else aligned_empty((count,), old.dtype)
     if not reusable:
         slots.fill(0)
     slots[storage.present(count)] = values
-    arrays = {name: array for name, array in storage.arrays.items() if name != "codes"} | {"values": slots}
+    arrays = {name: array for name, array in storage.arrays.items() if name not in ("codes", "narrow")} | {
+        "values": slots
+    }
     if structure.dictionary and (table := dictionary.find_distinct(slots, max(256, len(old)))) is not None:
         coded = len(table) > 1 or "present" in arrays
         arrays |= {"values": table} | ({"codes": dictionary.encode(slots, table)} if coded else {})
     else:
-        structure = replace(structure, dictionary=False)
-    return storage if reusable else Storage(structure, storage.shape, storage.nnz, arrays)
+        structure = structure.with_plain_values()
+    if reusable:
+        return storage
+    result = Storage(structure, storage.shape, storage.nnz, arrays)
+    return (narrowed(result) if storage.structure.narrow else None) or result
 
 
 def _with_both_triangles(storage: Storage, values: Array, in_place: bool) -> Storage:

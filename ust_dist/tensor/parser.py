@@ -52,7 +52,7 @@ def check_format(text: str) -> None:
 @lru_cache(maxsize=1024)
 def short_name(structure: Structure) -> str:
     """The format's name if it has one, else its string. Either parses back to it."""
-    bare = str(replace(structure, widths=(), dictionary=False, symmetric=False, only_pattern=False))
+    bare = str(replace(structure.with_plain_values(), widths=(), symmetric=False, only_pattern=False))
     encodings = _ATTRIBUTES.search(str(replace(structure, sorting=None)))
     numbers = sorted(set(map(int, re.findall(r"\d+", bare))))[:4]
     for signature in names.NAMES:
@@ -139,11 +139,14 @@ def _with_attribute(structure: Structure, text: str, dimensions: list[str]) -> S
             return replace(structure, symmetric=True)
         case ["symmetric", ":", "pattern"]:
             return replace(structure, symmetric=True, only_pattern=True)
+        case ["values", ":", "narrow"]:
+            return replace(structure, narrow=True)
         case ["values", ":", "dictionary"]:
             return replace(structure, dictionary=True)
         case ["sorted", ":", dimension, "by", window]:
             return replace(structure, sorting=Sorting(_dimension(dimension, dimensions), _size(window)))
     raise _ParseError(
-        f"{text!r} is not one of `pos: TYPE`, `crd: TYPE`, `values: dictionary`, `sorted: i by N`, `symmetric` and "
-        f"`symmetric: pattern`. pos takes {', '.join(_WIDTHS['pos'])}, and crd {', '.join(_WIDTHS['crd'])}"
+        f"{text!r} is not one of `pos: TYPE`, `crd: TYPE`, `values: dictionary`, `values: narrow`, `sorted: i by N`, "
+        f"`symmetric` and `symmetric: pattern`. pos takes {', '.join(_WIDTHS['pos'])}, "
+        f"and crd {', '.join(_WIDTHS['crd'])}"
     )

@@ -29,6 +29,7 @@ class Storage:
     pos1, crd1, ...  the arrays of level 1, and so on
     values           one value per slot; under a dictionary, the distinct values
     codes            under a dictionary of more than one value, each slot's index into `values`
+    narrow           under narrow values, each slot's as float32; `values` is then empty
     corrections      under a symmetric pattern, what each slot's mirror image adds to the bits of its value
     images           or else the value of each slot's mirror image; with neither, it is the slot's own
     order            in a sorted format, the place in its window that each stored coordinate stands for
@@ -66,9 +67,9 @@ class Storage:
 
         Mirror images have the same values, unless their `images` or `corrections` are given.
         """
-        dropped = symmetry.IMAGE_ARRAYS if as_dictionary else (*symmetry.IMAGE_ARRAYS, "codes")
+        dropped = symmetry.IMAGE_ARRAYS if as_dictionary else (*symmetry.IMAGE_ARRAYS, "codes", "narrow")
         arrays = {name: array for name, array in self.arrays.items() if name not in dropped} | images
-        structure = replace(self.structure, dictionary=as_dictionary)
+        structure = replace(self.structure, dictionary=as_dictionary, narrow=False)
         other = replace(self, structure=structure, arrays=arrays | {"values": values})
         vars(other).update(reach=self.reach, overhanging=self.overhanging)
         return other
@@ -115,6 +116,8 @@ class Storage:
 
     def slot_values(self) -> Array:
         values = self.arrays["values"]
+        if self.structure.narrow:
+            return self.arrays["narrow"].astype(self.dtype)
         if "codes" in self.arrays:
             return values[self.arrays["codes"]]
         return np.repeat(values, self.stored) if self.structure.dictionary else values
@@ -180,12 +183,14 @@ class Storage:
             if every > 1 and -int(first[start]) % (size * every) >= first[stop] - first[start]:
                 continue
             slots = np.arange(first[start], first[stop])
-            values = arrays["values"]
+            values = arrays.get("narrow", arrays["values"])
             if "codes" in arrays:
                 index = arrays["codes"][slots]
             else:  # a dictionary without codes has a single value
                 index = np.zeros_like(slots) if self.structure.dictionary else slots
-            chunk = Entries(self.slot_coords(1, range(start, stop)), values[index], self.shape)
+            chunk = Entries(
+                self.slot_coords(1, range(start, stop)), values[index].astype(self.dtype, copy=False), self.shape
+            )
             if "present" in arrays:
                 is_entry = arrays["present"][slots >> 3] & (128 >> (slots & 7)) != 0
                 chunk = chunk.take(is_entry)
@@ -239,6 +244,7 @@ class Storage:
         levels = self.structure.levels
         indices = {f"{name}{depth}" for depth, level in enumerate(levels) for name in level.arrays}
         needed = indices | {"values"} | ({"order"} if self.structure.sorting else set())
+        needed |= {"narrow"} if self.structure.narrow else set()
         optional = {"present", "codes"} if self.structure.dictionary else {"present"}
         if self.structure.only_pattern:
             optional.add("images" if "images" in self.arrays else "corrections")
@@ -248,6 +254,7 @@ class Storage:
             kinds = "i" if name.startswith("pos") else "iu" if name in indices else "u"
             fits = {
                 "values": array.dtype.name in VALUE_TYPES,
+                "narrow": array.dtype == np.float32 and self.dtype == np.float64,
                 "images": array.dtype == self.dtype,
                 "corrections": array.dtype == np.int8 and self.dtype in symmetry.CORRECTED_TYPES,
             }.get(name, array.dtype.kind in kinds)
@@ -263,7 +270,7 @@ class Storage:
         self._validate_order()
 
     def _validate_slots(self, slots: int) -> None:
-        values = self.arrays["values"]
+        values = self.arrays.get("narrow", self.arrays["values"])
         codes = self.arrays.get("codes")
         present = self.arrays.get("present")
         if codes is not None and (len(codes) != slots or (slots and codes.max() >= len(values))):

@@ -11,6 +11,7 @@ import numpy as np
 
 from ust_dist.comm.failures import raise_on_all_ranks
 from ust_dist.devices.base import DeviceArray
+from ust_dist.emit import moves
 from ust_dist.emit.csr import coordinates, sums
 from ust_dist.emit.csr.sums import Values
 from ust_dist.emit.frontend import KernelCall
@@ -34,6 +35,8 @@ from ust_dist.tensor.types import DType, index_type
 
 def slot_values(block: DeviceBlock) -> Values:
     """A block's value for each slot, as a kernel reads it."""
+    if (narrow := block.arrays.get("narrow")) is not None:
+        return Values(arrays.convert(block.worker, narrow, narrow.dtype, block.storage.dtype))
     if not block.storage.structure.dictionary:
         return Values(block.values)
     if "codes" in block.arrays:
@@ -89,6 +92,8 @@ def unpacking_kernels(worker: Worker, stored: Block, cut: Cut, kind: str) -> lis
         list_coordinates(product, nest, storage.structure.symmetric, listed, index),
         sums.combine(0, None, (values,), nothing).kernel,
     ]
+    if storage.structure.narrow:
+        kernels.append(moves.transform(storage.arrays["narrow"].dtype, storage.dtype, None))
     if "corrections" in storage.arrays:
         kernels.append(sums.correct(0, nothing, storage.arrays["corrections"], nothing).kernel)
     return kernels
@@ -181,7 +186,7 @@ class Packing:
     def _item_values(self, local: LocalShards) -> DeviceArray:
         blocks = local.all_blocks
         structure = blocks[0].storage.structure if len(blocks) == 1 else None
-        if structure and not (structure.symmetric or structure.dictionary):
+        if structure and not (structure.symmetric or structure.encodes_values):
             return blocks[0].values
         items = self.worker.device.empty((self._starts[-1],), local.cut.dtype)
         for block, (_, span) in zip(blocks, self._spans(), strict=True):

@@ -37,7 +37,7 @@ def _structure(ndim: int, levels: Sequence[str]) -> Structure:
 
 
 def _bare(structure: Structure) -> Structure:
-    return replace(structure, widths=(), dictionary=False)
+    return replace(structure.with_plain_values(), widths=())
 
 
 def _damage_error(cause: str) -> InputError:
