@@ -141,6 +141,15 @@ def test_the_rows_of_a_slice_are_summed_in_turn(format, semiring):
         trial.check(Cpu(2), each, rng)
 
 
+@pytest.mark.parametrize(
+    ("format", "transposed", "semiring"), [("bsr(3,3)", False, "plus_times"), ("bsc(2,3)", True, "min_plus")]
+)
+def test_two_rows_of_blocks_are_summed_in_step(format, transposed, semiring):
+    rng = np.random.default_rng(0)
+    trial = Trial(Case.random(rng, (62, 43), density=0.05), format, transposed, semiring=semiring)
+    trial.check(Cpu(2), Tasks(1, 256, paired=True), rng)
+
+
 @pytest.mark.parametrize("format", ["csr", "dcsr", "coo"])
 @pytest.mark.parametrize("semiring", ["plus_times", "min_plus"])
 @pytest.mark.parametrize("many_columns", [False, True])

@@ -132,11 +132,18 @@ class Product:
         operation = self.operation
         if not (self.lacks_diagonal and operation.expression.operands) or operation.algebra or operation.prolog:
             return False
+        is_plain = not (self.overhanging or self.structure.sorting or self.structure.dictionary)
+        return is_plain and self.halves[0].gathers_blocks and self.structure.levels[-1].expression.dimension == 1
+
+    @cached_property
+    def gathers_blocks(self) -> bool:
+        """Whether it gathers, and each item is a compressed row of dense blocks."""
+        nest = self.gathering
         levels = self.structure.levels
-        splits = [(level.expression.operator, level.expression.dimension) for level in levels]
-        has_blocks = splits == [("//", 0), ("//", 1), ("%", 0), ("%", 1)] and isinstance(levels[1], Compressed)
-        is_dense = has_blocks and all(level.full for level in (levels[0], *levels[2:]))
-        return is_dense and not (self.overhanging or self.structure.sorting or self.structure.dictionary)
+        if nest is None or nest.located or self.structure.ndim != 2 or len(levels) != 4:
+            return False
+        is_compressed = isinstance(levels[1], Compressed) and levels[1].expression.operator == "//"
+        return nest.owned == 1 and levels[0].full and is_compressed and all(level.fixed_size for level in levels[2:])
 
     @cached_property
     def has_slices(self) -> bool:

@@ -58,8 +58,12 @@ class Tasks(CpuSchedule):
     """Threads take tasks as they become free."""
     by_row: bool = False
     """The rows of a slice are summed one after another, so that the sums of many columns stay in registers."""
+    paired: bool = False
+    """Two distant rows of blocks are summed in step, since a core reads two streams faster than one."""
 
     def applies(self, product: Product) -> bool:
+        if self.paired and not (product.gathers_blocks and not product.operation.many_columns):
+            return False
         if self.by_row and not (product.operation.many_columns and product.has_slices):
             return False
         return super().applies(product) and product.gathering is not None and (self.rows == 1 or product.can_be_tiled)
@@ -154,6 +158,7 @@ def _candidates(many: bool, warp: int | None) -> Iterator[Schedule]:
             yield from (Tasks(columns, 256, by_row=True) for columns in (16, 32))
         else:
             yield from (Tasks(1, prefetch, rows) for prefetch in (128, 512, 1024) for rows in (1, 16))
+            yield from (Tasks(1, prefetch, paired=True) for prefetch in (0, 256))
         return
     for columns in (1, 2, 4) if many else (1,):
         for lanes in (1 << power for power in range(warp.bit_length())):

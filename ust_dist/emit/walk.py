@@ -178,13 +178,13 @@ class Walk:
         if 1 < self.product.block_width(self.nest) <= style.lanes:
             self._across_blocks(place, first, stop, visit, style)
             return
-        slots = self._fixed_slots(depth)
+        slots = self.fixed_slots(depth)
         previous = b.variable(self._name(level.expression), ir.lift(-1)) if level.sequential else None
         if style.prefetch and slots == 1:
-            self._prefetch(first, 16, style.prefetch)
+            self.prefetch(first, 16, style.prefetch)
         with b.loop(f"p{depth}", first + lane, stop, style.lanes, unroll=style.unroll) as position:
             if style.prefetch and slots > 1:
-                self._prefetch(position * slots, slots, style.prefetch)
+                self.prefetch(position * slots, slots, style.prefetch)
             child = self.child(place, position, previous)
             if style.masked:
                 self.descend(self._with_mask(child, style), visit, replace(below, unchecked=frozenset()))
@@ -274,7 +274,7 @@ class Walk:
         if style.prefetch and not self.product.mirroring:  # the mirror image is read again from the cache
             start = self._locate(place.with_coordinate(tile, ir.lift(0)), self.levels[depth].expression)
             assert start is not None
-            self._prefetch(self.first(depth, place.position) + start, tile.operand, style.prefetch)
+            self.prefetch(self.first(depth, place.position) + start, tile.operand, style.prefetch)
         role: ir.Role = "serial" if style.at_edge else "lanes" if style.vectorise else "unrolled"
         with self.b.loop(self._name(tile), 0, tile.operand, role=role) as within:
             self.descend(place.with_coordinate(tile, within), visit, style)
@@ -294,11 +294,12 @@ class Walk:
         wide = level.fixed_size >= 4 and level.expression in self.nest.tiles
         return "lanes" if style.vectorise and innermost and wide else "unrolled"
 
-    def _fixed_slots(self, depth: int) -> int:
+    def fixed_slots(self, depth: int) -> int:
         """The slots under each position of a level, or 0 if that varies."""
         return math.prod(1 if level.single else level.fixed_size or 0 for level in self.levels[depth + 1 :])
 
-    def _prefetch(self, slot: Expr, count: int, distance: int) -> None:
+    def prefetch(self, slot: Expr, count: int, distance: int) -> None:
+        """Emits prefetches of the arrays of so many slots, which lie `distance` after `slot`."""
         for buffer in (self.buffers[name] for name in self._per_slot if name in self.buffers):
             for offset in range(0, count, _CACHE_LINE // buffer.dtype.itemsize):
                 self.b.emit(ir.Prefetch(buffer[slot + (distance + offset)]))

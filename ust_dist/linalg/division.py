@@ -16,6 +16,8 @@ from ust_dist.tensor.types import Array
 TASK_SLOTS = 1 << 12
 COLOURED_TASK_SLOTS = 1 << 15
 _MOST_TASKS = 1 << 12
+_PAIRED_TASKS = 16
+"""A task of two streams is so many times as long, or the hardware would not follow them."""
 _WINDOWS_TO_ALIGN = 32
 _ROW_SLOTS = 2
 """A row costs as much as so many slots."""
@@ -45,7 +47,8 @@ def divide(product: Product, storage: Storage, schedule: Schedule) -> Division:
     if isinstance(schedule, Rows):
         tasks = items(product, storage, nest) * nest.tile_size
         return Division({"tasks": tasks}, (tasks,))
-    bounds = _equal_runs(product, storage, nest, _task_count(product, storage, nest, TASK_SLOTS))
+    least = TASK_SLOTS * (_PAIRED_TASKS if isinstance(schedule, Tasks) and schedule.paired else 1)
+    bounds = _equal_runs(product, storage, nest, _task_count(product, storage, nest, least))
     return Division({"task_start": bounds[:-1], "task_stop": bounds[1:], "tasks": len(bounds) - 1}, (len(bounds) - 1,))
 
 

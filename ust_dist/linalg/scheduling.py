@@ -10,6 +10,7 @@ from ust_dist.tensor.storage import Storage
 _REGISTER_COLUMNS = 16
 _LONG_ROW = 64
 _CACHED_BYTES = 1 << 20
+_STREAMED_BYTES = 1 << 25
 _RESIDENT_THREADS = 1 << 17
 """About as many threads as keep a large GPU's memory busy."""
 
@@ -24,6 +25,8 @@ def cpu_schedule(product: Product, storage: Storage, columns: int) -> Schedule:
     together = min(columns, _REGISTER_COLUMNS)
     if not product.gathering:
         return Colours(together, prefetch)
+    if product.gathers_blocks and not product.operation.many_columns and storage.nbytes > _STREAMED_BYTES:
+        return Tasks(1, prefetch, paired=True)
     if product.has_slices and columns >= _REGISTER_COLUMNS:
         return Tasks(min(columns, _LONG_ROW), prefetch, by_row=True)
     if not product.can_be_tiled:  # many passes over long rows of X cost more than sums that leave the registers

@@ -273,9 +273,7 @@ def with_values(storage: Storage, values: Array, in_place: bool = True) -> Stora
     if not reusable:
         slots.fill(0)
     slots[storage.present(count)] = values
-    arrays = {name: array for name, array in storage.arrays.items() if name not in ("codes", "narrow")} | {
-        "values": slots
-    }
+    arrays = dict(storage.with_value_array(slots, as_dictionary=False).arrays)
     if structure.dictionary and (table := dictionary.find_distinct(slots, max(256, len(old)))) is not None:
         coded = len(table) > 1 or "present" in arrays
         arrays |= {"values": table} | ({"codes": dictionary.encode(slots, table)} if coded else {})

@@ -188,9 +188,8 @@ class Storage:
                 index = arrays["codes"][slots]
             else:  # a dictionary without codes has a single value
                 index = np.zeros_like(slots) if self.structure.dictionary else slots
-            chunk = Entries(
-                self.slot_coords(1, range(start, stop)), values[index].astype(self.dtype, copy=False), self.shape
-            )
+            coords = self.slot_coords(1, range(start, stop))
+            chunk = Entries(coords, values[index].astype(self.dtype, copy=False), self.shape)
             if "present" in arrays:
                 is_entry = arrays["present"][slots >> 3] & (128 >> (slots & 7)) != 0
                 chunk = chunk.take(is_entry)

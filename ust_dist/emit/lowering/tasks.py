@@ -8,6 +8,7 @@ from ust_dist.emit import ir, steps
 from ust_dist.emit.builder import Builder
 from ust_dist.emit.ir import INDEX, Expr
 from ust_dist.emit.lowering.padding import NanDetector, count_nonfinite_parts, marked_tasks, mend_tile, scan_operand
+from ust_dist.emit.lowering.pairs import sum_in_pairs
 from ust_dist.emit.lowering.triangles import BlockRow
 from ust_dist.emit.product import Nest, Product
 from ust_dist.emit.schedules import Colours, Tasks
@@ -77,6 +78,11 @@ def gather(product: Product, schedule: Tasks) -> ir.Kernel:
             unchecked &= set(product.source)
         half.walk.descend(rows, visit, LoopStyle(unchecked, prefetch=schedule.prefetch, vectorise=columns == 1))
 
+    def finish_tile(rows: LevelPlace, acc: ir.Buffer, column: Expr, guarded: bool) -> None:
+        if detector:
+            detector.add(acc)
+        _store_tile(terms, rows, acc, dot, column, columns, guarded)
+
     def sum_item(item: Expr, guarded: bool) -> None:
         def sum_tile(rows: LevelPlace) -> None:
             if banded and schedule.prefetch:
@@ -86,9 +92,7 @@ def gather(product: Product, schedule: Tasks) -> ir.Kernel:
             for mirror in halves[1:]:
                 b.comment("The mirror image of the stored triangle")
                 sum_half(mirror, mirror.walk.enter(item), acc, column, guarded)
-            if detector:
-                detector.add(acc)
-            _store_tile(terms, rows, acc, dot, column, columns, guarded)
+            finish_tile(rows, acc, column, guarded)
 
         def sum_rows(rows: LevelPlace) -> None:
             with b.loop("within", 0, nest.tile_size) as within:
@@ -108,6 +112,8 @@ def gather(product: Product, schedule: Tasks) -> ir.Kernel:
         detector = NanDetector(terms, sums) if terms.has_hidden_padding else None
         if banded and nest.overhanging & set(product.source):
             _along_band(walk, task, partial(sum_item, guarded=True), partial(sum_item, guarded=False))
+        elif schedule.paired:
+            sum_in_pairs(terms, task, schedule.prefetch, partial(finish_tile, column=ir.lift(0), guarded=True))
         else:
             with _each_item(b, nest, task) as item:
                 sum_item(item, guarded=True)
