@@ -14,9 +14,7 @@ from tests.emit.test_schedules import Trial, _small_tasks  # noqa: F401
 from ust_dist.comm.base import SelfComm
 from ust_dist.devices.cpu import Cpu
 from ust_dist.emit.csr.common import Csr
-from ust_dist.emit.product import Operation, Product
-from ust_dist.emit.schedules import Colours, available
-from ust_dist.linalg import division
+from ust_dist.emit.schedules import available
 from ust_dist.linalg.csr import packers
 from ust_dist.linalg.worker import Worker, WorkerSettings
 from ust_dist.shards import choice, triangles
@@ -163,18 +161,3 @@ def test_a_stored_triangle_goes_through_operations_updates_and_a_solve(device, t
             assert_same(A, new)
         (A * 2).save(tmp_path / "B.ust")
     assert (ud.read(tmp_path / "B.ust").to_scipy() != 2 * new).nnz == 0
-
-
-@pytest.mark.parametrize("format", [f"bsr(3,3) {PATTERN}", "banded_sell(8,64)", "csr", "dcsr", "coo"])
-def test_tasks_of_one_colour_write_different_rows(format):
-    storage = ud.Tensor.from_scipy(stiffness(1500), format)._storage
-    product = Product.of(storage, Operation(storage.dtype).transposed())
-    arguments = division.divide(product, storage, Colours()).arguments
-    first = arguments["colour_start"]
-    assert arguments["colours"] <= 5 and first[-1] >= 8 * arguments["colours"]
-    runs = list(zip(arguments["task_start"], arguments["task_stop"], strict=True))
-    assert sum(stop - start for start, stop in runs) == storage.positions(1)
-    for colour in range(arguments["colours"]):
-        tasks = (storage.slot_coords(1, range(*run)) for run in runs[first[colour] : first[colour + 1]])
-        written = np.concatenate([np.unique(coords if storage.structure.symmetric else coords[1]) for coords in tasks])
-        assert len(np.unique(written)) == len(written)

@@ -68,7 +68,7 @@ def _level_ranges(storage: Storage, lead: int, starts: Array, stops: Array) -> d
         if type(level).coordinate is Level.coordinate:
             crd = arrays.crd[: stops[-1]]
             low, high = (extreme.reduceat(crd, starts).astype(np.int64) for extreme in (np.minimum, np.maximum))
-        elif depth == 0 and lead:
+        elif depth == 0 and lead and level.full:
             below = storage.positions(lead) // arrays.size
             low, high = starts // below, (stops - 1) // below
         else:
