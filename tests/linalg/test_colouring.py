@@ -37,10 +37,16 @@ def test_a_band_has_few_colours_with_many_tasks(format):
     assert len(tasks) <= 5 and tasks.mean() >= 8
 
 
-@pytest.mark.seeds(60)
+@pytest.mark.seeds(200)
 def test_random_formats(seed):
     rng = np.random.default_rng(seed)
     format, shape = random_layout(rng, (2, 2, 3))
     storage = Case.fitting(rng, format, shape, density=0.05).tensor(format)._storage
     for operation in (Operation(storage.dtype), Operation(storage.dtype).transposed()):
         check_colours(storage, operation)
+
+
+@pytest.mark.parametrize("format", ["delta(3)", "(i, j) -> (i: jagged(variable), j: compressed)"])
+def test_levels_whose_crd_is_not_their_coordinates(format):
+    storage = Case.random(np.random.default_rng(0), (40, 300), density=0.03).tensor(format)._storage
+    check_colours(storage, Operation(storage.dtype).transposed())

@@ -65,7 +65,7 @@ def _level_ranges(storage: Storage, lead: int, starts: Array, stops: Array) -> d
         if depth >= lead:
             starts = level.first(arrays, starts).astype(np.int64)
             stops = level.first(arrays, stops).astype(np.int64)
-        if type(level).coordinate is Level.coordinate:
+        if type(level).coordinate is Level.coordinate and not level.sequential:  # crd holds the coordinates
             crd = arrays.crd[: stops[-1]]
             low, high = (extreme.reduceat(crd, starts).astype(np.int64) for extreme in (np.minimum, np.maximum))
         elif depth == 0 and lead and level.full:
