@@ -66,3 +66,43 @@ def test_scipys_solvers():
         assert_allclose(linalg.lsqr(tall, B, atol=1e-13, btol=1e-13)[0], lstsq(TALL.toarray(), B)[0], atol=1e-9)
         assert_allclose(linalg.eigsh(square, 3)[0], np.linalg.eigvalsh(MATRIX.toarray())[-3:])
         assert_allclose(sorted(linalg.svds(tall, 3)[1]), np.linalg.svdvals(TALL.toarray())[2::-1])
+
+
+@pytest.mark.parametrize("distributed", [False, True])
+def test_an_operator_takes_alpha_beta_and_out(device, distributed):
+    with ud.distribute(MATRIX, shards=2, device=device, reorder="rcm", format="csr") as A:
+        S = ud.matrix_free(lambda x: A @ x, A)
+        given = (lambda values: S.scatter(values)) if distributed else np.array
+        whole = ud.DistArray.gather if distributed else np.asarray
+        for alpha, beta, earlier in ((1, 0, np.nan * B), (-2, 0, np.nan * B), (3, 0.5, B**2), (1j, 2 - 1j, B + 1j)):
+            out = given(earlier)
+            assert S.matmul(given(B), out=out, alpha=alpha, beta=beta) is out
+            assert_allclose(whole(out), alpha * (MATRIX @ B) + beta * np.nan_to_num(earlier), atol=1e-12)
+        assert_allclose(whole(S.matmul(given(B), alpha=2j)), 2j * (MATRIX @ B), strict=True)
+        for beta in (0, 1):
+            x = given(B)
+            assert_allclose(whole(S.matmul(x, out=x, beta=beta)), MATRIX @ B + beta * B, atol=1e-12)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"beta": 1},
+        {"alpha": "2"},
+        {"alpha": 1j, "out": np.zeros(40)},
+        {"beta": 1j, "out": np.zeros(40)},
+        {"out": np.zeros(40, np.float32)},
+        {"out": np.zeros(40, int)},
+        {"out": np.zeros((40, 1))},
+        {"out": np.broadcast_to(0.0, 40)},
+        {"out": [0.0] * 40},
+    ],
+)
+def test_an_operator_refuses_what_a_tensor_refuses(options):
+    with ud.distribute(MATRIX, device="cpu") as A:
+        for x in (B, A.scatter(B)):
+            with pytest.raises(ud.Error) as wanted:
+                A.matmul(x, **options)
+            with pytest.raises(ud.Error) as found:
+                ud.matrix_free(lambda x: A @ x, A).matmul(x, **options)
+            assert str(found.value) == str(wanted.value)

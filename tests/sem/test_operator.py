@@ -130,3 +130,14 @@ def test_a_checkpoint_resumes_with_the_same_bits_and_on_other_shards(tmp_path):
 def test_bad_settings(options, cause):
     with pytest.raises(ud.Error, match=cause):
         ud.sem.helmholtz(BENT, **{"order": 2, **options})
+
+
+def test_a_scaled_product_keeps_single_precision_unless_out_is_wider():
+    H = ud.sem.helmholtz(BENT, 2, h1, h2, dtype="f4", shards=2, device="cpu")
+    x = noise((H.shape[0], 3)).astype("f4")
+    product = H.assemble() @ x
+    assert_allclose(H.matmul(x, alpha=np.float64(0.5)), product / 2, atol=1e-5, strict=True)
+    assert_allclose(H.matmul(x, alpha=2j), 2j * product, atol=1e-5, strict=True)
+    out = H.scatter(np.full(x.shape, np.nan, complex))
+    assert_allclose(H.matmul(H.scatter(x), out=out).gather(), product, atol=1e-5)
+    assert_allclose(H.matmul(H.scatter(x), out=out, alpha=1j, beta=-1).gather(), (1j - 1) * product, atol=1e-5)

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from ust_dist.api import operands
+from ust_dist.api import operands, operator_products
 from ust_dist.api.array import DistArray
 from ust_dist.api.dist_tensor import DistTensor
 from ust_dist.api.distributing import distribute
@@ -44,9 +44,9 @@ class MatrixFree(DistOperator):
     def from_local(self, part: Any) -> DistArray:
         return operands.from_local(self._view, part)
 
-    def matmul(self, x: Any, *, out: DistArray | None = None) -> Any:
-        """The product, as the same kind of array as x. `out` is another DistArray, of the result's shape and type."""
-        return self._multiply(x, out)
+    def matmul(self, x: Any, *, out: Any = None, alpha: complex = 1, beta: complex = 0) -> Any:
+        """alpha * A x + beta * out, as the same kind of array as x. With beta 0, `out` is not read."""
+        return operator_products.multiply(self, x, out, alpha, beta)
 
     def aslinearoperator(self) -> Any:
         """A scipy.sparse.linalg.LinearOperator on whole NumPy arrays."""

@@ -25,6 +25,7 @@ from ust_dist.tensor.types import DType
 from ust_dist.tensor.wording import dimensions
 
 PLAIN = ProductOptions()
+COLLECTIONS_HAVE_NO_OUT = "A product with a Dask array or a frame has no out, beta or accumulate. Add to its result."
 
 _KEPT_FORMULAS = 64
 _FAMILIES = ((int, Integral), (float, Real), (complex, Complex))
@@ -48,9 +49,7 @@ def multiply(
         raise InputError("drop_empty is for a product with a frame, whose result says which rows it has.")
     if not is_distributed and handle.is_collection(x):
         if out is not None or beta != 0 or options.accumulate:
-            raise InputError(
-                "A product with a Dask array or a frame has no out, beta or accumulate. Add to its result."
-            )
+            raise InputError(COLLECTIONS_HAVE_NO_OUT)
         return _lazy_product(view, x, alpha, options, missing, drop_empty)
     if missing is not None:
         raise InputError(operands.MISSING_NEEDS_LABELS)
@@ -58,8 +57,7 @@ def multiply(
         with operands.borrowing(handle, x, out):
             operand = x if is_distributed else operands.plain_array(handle, x)
             return _whole_product(view, operand, out, alpha, beta, options)
-    if not (out is None or isinstance(out, DistArray)):
-        raise InputError(f"With a DistArray operand, out must be a DistArray too, not {type(out).__name__}.")
+    require_distributed_out(out)
 
     shapes, formula = _formula(view, x._vector.info, None if out is None else out._vector.info, alpha, beta, options)
     beta = 1 if options.accumulate else beta
@@ -113,8 +111,7 @@ def _whole_product(view: TensorView, x: Any, out: Any, alpha: Any, beta: Any, op
     target: Any = out if out is None or isinstance(out, DistArray) else operands.writable_array(handle, out)
     shapes, formula = _formula(view, x, target, alpha, beta, options)
     beta = 1 if options.accumulate else beta
-    if out is not None and (isinstance(out, DistArray) or is_gpu_array(out) != on_gpu):
-        raise InputError("out must be of the same kind as the result: a NumPy array, a GPU array or a DistArray.")
+    require_plain_out(out, on_gpu=on_gpu)
     if on_gpu:
         require_gpu_type(formula.result)
     else:
@@ -189,16 +186,11 @@ def _new_formula(
     if options.accumulate and beta != 0:
         raise InputError("accumulate=True stands for beta=1. Give only one of them.")
     shapes = contraction(view.shape, view.transposed, tuple(x.shape))
-    if not all(isinstance(factor, Complex) for factor in (alpha, beta)):
-        raise InputError(f"alpha and beta must be numbers, not {alpha!r} and {beta!r}.")
+    check_scaling(alpha, beta, out, shapes.result, accumulate=options.accumulate)
     reads_out = options.accumulate or beta != 0
-    if out is None and reads_out:
-        raise InputError("beta and accumulate take in what out holds, so they need out=.")
-    if out is not None and tuple(out.shape) != shapes.result:
-        raise InputError(f"out has the shape {tuple(out.shape)}, but the product's is {shapes.result}.")
     if options.semiring != "plus_times" and (alpha != 1 or beta != 0):
         raise InputError("alpha and beta belong to plus_times. Other semirings fold in out with accumulate=True.")
-    factors = tuple(kind(1) for kind, plain in map(_kind, (alpha, beta)) if plain is None or kind is complex)
+    factors = factor_kinds(alpha, beta)
     types = (view.handle.cut.dtype, x.dtype, None if out is None else out.dtype)
     expression = product_of(transposed=view.transposed, batched=shapes.batched)
     formula = formulate(
@@ -209,6 +201,33 @@ def _new_formula(
             'A product of booleans cannot be scaled. Compute it in numbers, as with compute_type="float64".'
         )
     return shapes, formula
+
+
+def require_distributed_out(out: Any) -> None:
+    """Refuses an `out` that cannot take a result that stays on the workers."""
+    if not (out is None or isinstance(out, DistArray)):
+        raise InputError(f"With a DistArray operand, out must be a DistArray too, not {type(out).__name__}.")
+
+
+def require_plain_out(out: Any, *, on_gpu: bool) -> None:
+    """Refuses an `out` that cannot take a result that every caller gets whole."""
+    if out is not None and (isinstance(out, DistArray) or is_gpu_array(out) != on_gpu):
+        raise InputError("out must be of the same kind as the result: a NumPy array, a GPU array or a DistArray.")
+
+
+def check_scaling(alpha: Any, beta: Any, out: Any, result: tuple[int, ...], *, accumulate: bool = False) -> None:
+    """Refuses factors that are not numbers, and an `out` that is missing or lacks the shape of the result."""
+    if not all(isinstance(factor, Complex) for factor in (alpha, beta)):
+        raise InputError(f"alpha and beta must be numbers, not {alpha!r} and {beta!r}.")
+    if out is None and (accumulate or beta != 0):
+        raise InputError("beta and accumulate take in what out holds, so they need out=.")
+    if out is not None and tuple(out.shape) != result:
+        raise InputError(f"out has the shape {tuple(out.shape)}, but the product's is {result}.")
+
+
+def factor_kinds(alpha: complex, beta: complex) -> tuple[complex, ...]:
+    """Returns a Python number of the same kind for each factor that can change the type of a product."""
+    return tuple(kind(1) for kind, plain in map(_kind, (alpha, beta)) if plain is None or kind is complex)
 
 
 def _kind(factor: Any) -> tuple[type, int | None]:
