@@ -240,15 +240,18 @@ def test_a_store_gives_back_a_tensor_that_was_cut_again(client, tmp_path):
 
 
 @pytest.mark.slow
-def test_spectral_elements_say_that_they_cannot_move(client):
-    with only(client, 0) as place:
-        H = ud.sem.helmholtz(ud.sem.box((1, 1, 2)), order=2, **place)
+def test_spectral_elements_keep_their_shards_among_more_workers(client):
+    with only(client, 0, 2) as place:
+        H = ud.sem.helmholtz(ud.sem.box((2, 2, 2)), order=2, shards=3, **place)
         A = ud.distribute(SPD, **place)
-    mass = H.mass()
+    b = H.rhs(lambda x, y, z: x * y, boundary=1)
+    product = H @ b
+    before = [(H @ product).gather(), ud.solve(H, b).x.gather()]
     A.rebalance()
-    with pytest.raises(ud.Error, match=r"gained workers.*Build that again"):
-        H.mass()
-    assert_allclose(mass.gather().sum(), 1)
+    assert_array_equal([(H @ product).gather(), ud.solve(H, b).x.gather()], before)
+    assert H._view.handle.engine.current().size == 3
+    assert_allclose((H.assemble() @ b).gather(), product.gather(), atol=1e-14)
+    assert_allclose(H.mass().sum(), 1)
 
 
 @pytest.mark.slow

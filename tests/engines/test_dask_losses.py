@@ -122,6 +122,36 @@ def test_scattered_arrays_are_rebuilt_and_results_are_not(client, store):
         assert_allclose(A.matmul(x, out=result).gather(), MATRIX @ B)
 
 
+def test_spectral_elements_are_rebuilt_from_their_equation(client):
+    """The arrays and the functions' variables change afterwards, which must not reach what is rebuilt."""
+    mesh = ud.sem.box((3, 2, 2))
+    factor = np.ones(1)
+
+    def set_up(engine):
+        H = ud.sem.helmholtz(mesh, 2, lambda x, y, z: factor + z, shards=3, engine=engine, device="cpu")
+        source = H.interpolate(lambda x, y, z: factor * x * y)
+        boundary = np.cos(np.arange(H.shape[0]))
+        kept = [H.rhs(source, boundary), H.mass(), H.coordinates(), H.scatter(boundary)]
+        source *= 2
+        boundary[:] = 0
+        return H, kept, source
+
+    alone, wanted, _ = set_up(None)
+    H, kept, written = set_up(client)
+    factor *= 5
+    from_written = H.rhs(written)
+    product = H @ kept[0]
+    victim = doom(client, after=5)
+    assert_array_equal(ud.solve(H, kept[0]).x.gather(), ud.solve(alone, wanted[0]).x.gather())
+    assert victim not in client.nthreads()
+    for found, each in zip(kept, wanted, strict=True):
+        assert_array_equal((H @ found).gather(), (alone @ each).gather())
+    for array in (written, from_written, product):
+        with pytest.raises(ud.Error, match="DistArray, which cannot be rebuilt"):
+            array.gather()
+    assert_array_equal(H.matmul(kept[1], out=product).gather(), (alone @ wanted[1]).gather())
+
+
 def test_what_has_no_store_or_another_one_is_not_rebuilt(client, store):
     A, replaced = (ud.distribute(source, engine=client, device="cpu") for source in (MATRIX, store))
     lazy = A @ da.from_array(B)

@@ -39,9 +39,12 @@ class ElementOperator(LinearOperator):
     is rounded to a power of two. It and the mass term are applied at the nodes, where they are `extra`.
     """
 
-    def __init__(self, worker: Worker, equation: Equation, shards: int) -> None:
+    def __init__(
+        self, worker: Worker, equation: Equation, shards: int, *, first_shard: tuple[int, ...] | None = None
+    ) -> None:
+        """`first_shard` says which ranks hold the shards, as in a Layout. By default they are spread evenly."""
         comm = worker.comm
-        first_shard = assign_shards([1] * shards, comm.size)
+        first_shard = first_shard or assign_shards([1] * shards, comm.size)
         elements = Layout(even_bounds(element_count(equation.mesh), shards), first_shard, comm.rank)
         own = elements.local_bounds
         with raise_on_all_ranks(comm):

@@ -100,6 +100,9 @@ class Engine:
         """The object, moved to the `current` engine or rebuilt there, so that its `info` is true again."""
         return part
 
+    def keep_recipe(self, part: Part, function: Callable[[*Arguments], Part], *arguments: *Arguments) -> None:
+        """Notes a call of `run` that gives the object again, for when its workers are lost or it cannot be moved."""
+
     def raise_if_lost(self) -> None:
         """Raises WorkerLost if a worker has gone."""
 

@@ -31,6 +31,7 @@ from ust_dist.sem.kernel import check_fields, float_type
 from ust_dist.shards.cuts import check_request
 from ust_dist.shards.outputs import Output, files_among
 from ust_dist.shards.request import check_store
+from ust_dist.tensor.types import operand_type
 
 T = TypeVar("T")
 Arguments = TypeVarTuple("Arguments")
@@ -62,9 +63,17 @@ class Helmholtz(MatrixFree):
         return self._view.handle.engine.run(function, self._local_operator(), *arguments)
 
     def _array(self, function: Callable[[ElementOperator, *Arguments], Vector], *arguments: *Arguments) -> DistArray:
-        return DistArray(self._run(function, *arguments), self._view.place(0))
+        vector = self._run(function, *arguments)
+        self._view.handle.engine.keep_recipe(vector, function, self._local_operator(), *arguments)
+        return DistArray(vector, self._view.place(0))
 
     def _field(self, given: Any, what: str) -> Any:
+        handle = self._view.handle
+        if handle.engine.is_remote and isinstance(given, np.ndarray) and given.shape[:1] == self.shape[:1]:
+            # A scattered vector, unlike an operand, can be rebuilt after the loss of a worker.
+            values = operands.plain_array(handle, given)
+            vector = handle.engine.scatter(values, handle.matrix, 0, operand_type(values.dtype))
+            given = DistArray(vector, self._view.place(0))
         is_array = isinstance(given, DistArray) or is_gpu_array(given) or (isinstance(given, np.ndarray) and given.ndim)
         return operands.to_distarray(self._view, given, 0, what)._vector if is_array else given
 
@@ -90,7 +99,8 @@ class Helmholtz(MatrixFree):
         path = None if store is None else Path(store).absolute()
         if path:
             engine.run(check_store, engine.comm, path, overwrite)
-        return DistTensor(TensorView(TensorHandle(engine, self._run(ranks.assemble, path, overwrite))))
+        matrix = self._run(ranks.assemble, path, overwrite)
+        return DistTensor(TensorView(TensorHandle(engine.current(), matrix)))
 
     def export(self, path: str | os.PathLike[str], /, u: Any = None, *, overwrite: bool = False, **fields: Any) -> None:
         """For ParaView: one .vtu file, or a .pvtu with a piece from each worker. Each keyword names a field."""
@@ -167,4 +177,6 @@ def helmholtz(
     workers = open_engine(engine)
     settings = WorkerSettings(device, checked=checked)
     operator, empty = workers.run(ranks.build, workers.comm, equation, shards, settings)
+    workers.keep_recipe(empty, ranks.rebuild_empty, workers.comm, empty.info.cut.bounds[0], equation.dtype, settings)
+    workers.keep_recipe(operator, ranks.rebuild, empty, equation)
     return Helmholtz(workers, operator, empty, files_among(mesh._file))

@@ -17,14 +17,17 @@ from ust_dist.elements.shard import Equation
 from ust_dist.errors import InputError
 from ust_dist.linalg.csr import building
 from ust_dist.linalg.forms import Forms
+from ust_dist.linalg.layout import Layout
 from ust_dist.linalg.local_shards import LocalShards
 from ust_dist.linalg.matrix import Matrix
+from ust_dist.linalg.permutation import redivided
 from ust_dist.linalg.vector import Vector
 from ust_dist.linalg.worker import Worker, WorkerSettings
 from ust_dist.shards.building import Recipe
+from ust_dist.shards.cuts import assign_shards
 from ust_dist.shards.outputs import Output
 from ust_dist.shards.store import write_store
-from ust_dist.tensor.types import Array
+from ust_dist.tensor.types import Array, DType
 
 
 def build(
@@ -37,11 +40,28 @@ def build(
         return operator, Matrix(Forms(LocalShards.empty(operator.worker, operator.layouts[0], operator.dtype)))
 
 
+def rebuild_empty(comm: Comm, bounds: tuple[int, ...], dtype: DType, settings: WorkerSettings) -> Matrix:
+    """The tensor that `build` gave, on other workers. Its shards have the same rows."""
+    comm.record_call(f"a tensor without entries, in {len(bounds) - 1} shards")
+    layout = Layout(bounds, assign_shards([1] * (len(bounds) - 1), comm.size), comm.rank)
+    return Matrix(Forms(LocalShards.empty(Worker.open(comm, settings), layout, dtype)))
+
+
+def rebuild(empty: Matrix, equation: Equation) -> ElementOperator:
+    """The operator that `build` gave, with its shards on the ranks that now have those of the empty tensor."""
+    empty.worker.comm.record_call(f"helmholtz({equation}) like {empty.name}")
+    with timing.section(timing.LOADING, calls=1):
+        return ElementOperator(empty.worker, equation, empty.info.cut.shards, first_shard=empty.info.first_shard)
+
+
 def _at_nodes(operator: ElementOperator, given: Any, what: str, wanted: Array) -> Array:
     """With zeros at the nodes that are not `wanted`. A rank that has none learns the shape and type from the others."""
     comm = operator.worker.comm
     comm.record_call(f"{what} as {given if isinstance(given, Number) else 'values at the nodes'}")
     if isinstance(given, Vector):
+        layout = operator.layouts[0]
+        if given.layout.rank_bounds != layout.rank_bounds:  # as when another tensor's array has been rebuilt
+            given = redivided(given, layout.bounds, layout.first_shard)
         values = given.in_order(None).download()[wanted]
     else:
         with raise_on_all_ranks(comm):

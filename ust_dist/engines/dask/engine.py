@@ -18,7 +18,7 @@ from distributed import Client
 from ust_dist.comm.base import Comm
 from ust_dist.devices.base import DeviceArray
 from ust_dist.engines.base import Engine, Listener, Part, RowOwner
-from ust_dist.engines.dask import gathering, restoring
+from ust_dist.engines.dask import gathering, recipes, restoring
 from ust_dist.engines.dask.claims import prepare_scheduler
 from ust_dist.engines.dask.clusters import connect_timeout
 from ust_dist.engines.dask.forwarding import WORKERS_COMM, ClientCallback, ForwardedCall, ScatteredArgument
@@ -234,6 +234,9 @@ class DaskEngine(Engine):
             self.repeat_after_loss(lambda: self._prepared_for([cast(Proxy, part)]))
         return part
 
+    def keep_recipe(self, part: Part, function: Callable[[*Arguments], Part], *arguments: *Arguments) -> None:
+        cast(Proxy, part).recipe = recipes.record(function, arguments)
+
     def raise_if_lost(self) -> None:
         """A frozen worker keeps its stream open, but the scheduler drops it when its heartbeats stop."""
         self.streams.check()
@@ -250,7 +253,7 @@ class DaskEngine(Engine):
     def scatter(self, whole: DeviceArray, matrix: Matrix, axis: int, dtype: DType) -> Vector:
         """If the tensor can be rebuilt after a loss, the values are kept here so that the vector can be too."""
         vector = self.run(Matrix.copy_of, matrix, axis, self.divide(whole, matrix, axis), dtype, True)
-        if matrix.info.origin:
+        if matrix.info.origin or cast(Proxy, matrix).recipe:
             cast(Proxy, vector).recovery_copy = RecoveryCopy(
                 np.array(whole, dtype), weakref.ref(cast(Proxy, matrix)), axis
             )

@@ -95,8 +95,8 @@ class ForwardedCall:
     def run(self, engine: Engine, streams: Streams) -> object:
         """Returns rank 0's result, in which the objects that stay on the workers are proxies."""
         for proxy in self.proxies:
-            if proxy in self._writable:  # its values may change, so the client's copy could no longer restore it
-                proxy.recovery_copy = None
+            if proxy in self._writable:
+                proxy.mark_as_written()
         replies: SimpleQueue[Reply | None] = SimpleQueue()
         call_id = -1
         try:
@@ -185,7 +185,7 @@ class ForwardedCall:
             kind = Reference(reference[0])
             number = reference[1]
             if kind is Reference.ARGUMENT:  # a function returns the vector that it has written
-                self.proxies[number].recovery_copy = None
+                self.proxies[number].mark_as_written()
                 return self.proxies[number]
             return results[number] if kind is Reference.RESULT else engine
 

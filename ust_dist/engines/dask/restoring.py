@@ -4,17 +4,21 @@ import uuid
 from typing import Any, cast
 
 from ust_dist.engines.base import Engine
-from ust_dist.engines.dask import moving
+from ust_dist.engines.dask import moving, recipes
 from ust_dist.engines.dask.forwarding import ForwardedCall
 from ust_dist.engines.dask.proxy import Proxy
 from ust_dist.errors import EngineError
 from ust_dist.linalg import loading
-from ust_dist.linalg.matrix import Matrix, TensorInfo
+from ust_dist.linalg.matrix import TensorInfo
 
 
 def restore(proxy: Proxy, successor: Engine) -> None:
     """Makes the proxy stand for the same object on the successor. It is left as it was if that fails."""
-    restored = _rebuilt(proxy, successor) if proxy.remote.streams.lost else _moved(proxy, successor)
+    can_only_be_rebuilt = proxy.recipe is not None and proxy.noun not in moving.MOVABLE_NOUNS
+    if proxy.remote.streams.lost or can_only_be_rebuilt:
+        restored = _rebuilt(proxy, successor)
+    else:
+        restored = _moved(proxy, successor)
     assert isinstance(restored, Proxy)
     proxy.info = restored.info
     proxy.remote = restored.remote
@@ -22,12 +26,12 @@ def restore(proxy: Proxy, successor: Engine) -> None:
 
 def _rebuilt(proxy: Proxy, successor: Engine) -> object:
     proxy.require_rebuildable()
+    if proxy.recipe:
+        return recipes.replay(proxy.recipe, successor)
     if isinstance(proxy.info, TensorInfo):
         return successor.run(loading.reload, successor.comm, proxy.info)
     assert proxy.recovery_copy is not None
-    values = proxy.recovery_copy.values
-    matrix = cast(Matrix, proxy.recovery_copy.matrix())
-    return successor.scatter(values, matrix, proxy.recovery_copy.axis, values.dtype)
+    return recipes.replay(proxy.recovery_copy, successor)
 
 
 def _moved(proxy: Proxy, successor: Engine) -> object:
