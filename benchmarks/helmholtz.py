@@ -35,19 +35,34 @@ def raw_arrays(side, order):
     return D, 1 + rng.random(G.shape[1:]), G, rng.random(G.shape[1:])
 
 
+def meshes(side):
+    """A mesh for each kind of geometry. The trilinear one has the corners of the curved one, and straight edges."""
+    box = ud.sem.box((side,) * 3)
+    straight = ud.sem.Mesh(np.column_stack(bend(*box.points.T)), box.hexahedra)
+    return {"curved": ud.sem.box((side,) * 3, deform=bend), "trilinear": straight, "affine": box}
+
+
+def whole_operator(mesh, order):
+    """A function that multiplies by the operator on this mesh."""
+    H = ud.sem.helmholtz(mesh, order, h2=0, device="cpu")
+    x, y = H.interpolate(lambda x, y, z: x * y), H.interpolate(0)
+    return partial(H.matmul, x, out=y)
+
+
 def element_kernel(options, worker):
     D, h1, G, u = raw_arrays(options.side, options.order)
     kernel, w, (read, size) = ud.sem.ElementKernel(D, h1, G, device="cpu"), np.empty_like(u), reading(worker)
-    H = ud.sem.helmholtz(ud.sem.box((options.side,) * 3, deform=bend), options.order, h2=0, device="cpu")
-    x, y = H.interpolate(lambda x, y, z: x * y), H.interpolate(0)
-    times = interleaved({"kernel": partial(kernel, u, out=w), "whole": partial(H.matmul, x, out=y), "read": read}, 15)
+    runs = {"Element kernel": partial(kernel, u, out=w)}
+    for kind, mesh in meshes(options.side).items():
+        runs[f"Whole operator, {kind}"] = whole_operator(mesh, options.order)
+    times = interleaved(runs | {"read": read}, 15)
     families.check(w[-99:], stiffness_times(D, h1[-99:] * G[:, -99:], u[-99:]), "the element kernel")
     bandwidth = size / times["read"] / 1e6
     print(f"{len(u):,} elements, {POINT_BYTES * u.size / 1e6:,.0f} MB. Read bandwidth: {bandwidth:.0f} GB/s\n")
     table("<Work", "ms", "ns/point", "Share of the limit at 72 bytes a point")
-    for name, work in (("Element kernel", "kernel"), ("Whole operator", "whole")):
-        share = POINT_BYTES * u.size / times[work] / 1e6 / bandwidth
-        row(name, f"{times[work]:.1f}", f"{times[work] * 1e6 / u.size:.2f}", f"{share:.0%}")
+    for name in runs:
+        share = POINT_BYTES * u.size / times[name] / 1e6 / bandwidth
+        row(name, f"{times[name]:.1f}", f"{times[name] * 1e6 / u.size:.2f}", f"{share:.0%}")
 
 
 def beside_mkl(options, mkl):

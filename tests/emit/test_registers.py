@@ -91,6 +91,12 @@ def test_the_element_kernel_of_the_default_order(thorough):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("order", "fields"), [(7, 1), (7, 3), (8, 3), (MOST_ORDER, 1)])
+def test_the_element_kernel_that_computes_its_geometry(order, fields, thorough):
+    assert_no_spills(element_programs(order, geometry="trilinear_h1", fields=fields), on_both=thorough)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("family", SIZES)
 def test_every_product(family, thorough):
     programs = [

@@ -29,7 +29,7 @@ def assemble(
     """
     side = numbering.side
     groups = [each.group for shard in shards for each in shard.groups]
-    entries = sum(each.count * 3 * side ** (4 + (each.form.geometry == "stored")) for each in groups)
+    entries = sum(each.count * 3 * side ** (4 + (not each.form.is_affine)) for each in groups)
     with raise_on_all_ranks(worker.comm):
         require_memory(_ENTRY_BYTES * entries, "Assembling a worker's elements", "Use more nodes, or chebyshev.")
     extras = (extra[start:stop] for start, stop in pairwise(layout.local_bounds))

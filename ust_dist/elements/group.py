@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from ust_dist.elements import trilinear
+from ust_dist.elements.geometry import trilinear_metric
 from ust_dist.emit.helmholtz import element_kernel, fields_fit, variants
 from ust_dist.emit.helmholtz.form import Form, Variant
 from ust_dist.linalg import records
@@ -17,7 +19,7 @@ from ust_dist.tensor.types import Array, DType
 FIELDS = 3
 
 
-def interleave(values: Array, lanes: int, padding: int, dtype: DType) -> Array:
+def interleave(values: Array, lanes: int, padding: int | Array, dtype: DType) -> Array:
     """Rearranges an array from (elements, ...) to (groups, ..., lanes)."""
     whole = len(values) // lanes
     groups = -(-len(values) // lanes)
@@ -39,6 +41,8 @@ class ElementGroup:
     def __init__(self, worker: Worker, form: Form, colours: list[int], D: Array, G: Array, **more: Array) -> None:
         """G is (elements, 6) or (elements, 6, points). Affine geometry has `weights`, and perhaps h1 for each point.
 
+        Trilinear geometry has those and `nodes`, and its G has the rows of `trilinear.packed`.
+
         `colours` are the bounds of the runs of elements that can be taken side by side.
         """
         form = replace(form, mirrored=not form.gpu and _is_mirrored(D.astype(form.stored).astype(float)))
@@ -47,8 +51,9 @@ class ElementGroup:
         self.count = len(G)
         self._colours = colours
         G = G if form.gpu or G.ndim == 2 else G.transpose(0, 2, 1)
-        by_element = {"G": G} | {name: more.pop(name) for name in {"h1"} & set(more)}
-        self.host = {name: interleave(array, form.lanes, 0, form.stored) for name, array in by_element.items()}
+        self.host = {"G": interleave(G, form.lanes, trilinear.IDLE_ROW if form.is_trilinear else 0, form.stored)}
+        if form.has_h1:
+            self.host["h1"] = interleave(more.pop("h1"), form.lanes, 0, form.stored)
         self.host |= {name: np.ascontiguousarray(array, form.stored) for name, array in {"D": D, **more}.items()}
         self._arrays = {name: worker.device.upload(array) for name, array in self.host.items()}
 
@@ -61,7 +66,11 @@ class ElementGroup:
             G = G if form.gpu else G.transpose(0, 2, 1)
         else:
             h1 = self.host["h1"][group, None, :, lane] if "h1" in self.host else 1
-            G = G[:, :, None] * self.host["weights"].ravel() * h1
+            if form.is_trilinear:
+                coefficients, scale = trilinear.unpacked(G)
+                metric = trilinear_metric(coefficients, self.host["nodes"].astype(float))
+                G = metric.reshape(6, len(G), form.points).transpose(1, 0, 2) * scale[:, None, None]
+            G = np.atleast_3d(G) * self.host["weights"].ravel() * h1
         factors: Array = G.transpose(1, 0, 2).reshape(6, len(elements), *[form.side] * 3)
         return factors
 

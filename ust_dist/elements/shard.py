@@ -7,6 +7,7 @@ from itertools import product
 import numpy as np
 
 from ust_dist.comm.calls import checksum
+from ust_dist.elements import trilinear
 from ust_dist.elements.colouring import colour_elements
 from ust_dist.elements.fields import real_field
 from ust_dist.elements.geometry import geometry_of
@@ -21,7 +22,9 @@ from ust_dist.tensor.types import Array, DType, index_type
 from ust_dist.threads import spans
 
 _POINTS_AT_ONCE = 1 << 16
-GEOMETRIES = ("stored", "affine", "affine_h1")
+_LEAST_RECOMPUTED_ORDER = 2
+"""At order 1, the factors of a trilinear element are few, and faster to read than to compute."""
+GEOMETRIES = ("stored", "affine", "affine_h1", "trilinear", "trilinear_h1")
 
 
 @dataclass(frozen=True)
@@ -140,11 +143,15 @@ class ElementShard:
             points[:, rows[span][own.reshape(len(own), -1)]] = shape.points[:, own]
             h1 = h1.reshape(len(h1), -1)
             metric = shape.metric[..., 0, 0, 0].T
-            kinds[span] = shape.affine * (1 + (h1 != h1[:, :1]).any(axis=1))
+            varies = (h1 != h1[:, :1]).any(axis=1)
+            recomputed = shape.trilinear & (equation.order >= _LEAST_RECOMPUTED_ORDER)
+            kinds[span] = np.select([shape.affine, recomputed], [1 + varies, 3 + varies])
             found = (
                 {"G": factors.reshape(6, len(h1), -1).transpose(1, 0, 2)},
                 {"G": metric * h1[:, :1]},
                 {"G": metric, "h1": h1},
+                {"G": trilinear.packed(shape.coefficients, h1[:, 0])},
+                {"G": trilinear.packed(shape.coefficients, np.ones(len(h1))), "h1": h1},
             )
             for number, (kind, arrays) in enumerate(zip(GEOMETRIES, found, strict=True)):
                 parts[kind].append(
@@ -160,6 +167,8 @@ class ElementShard:
         return Form(self._equation.order + 1, dtype, dtype, self._worker.device.kind != "cpu", kind, self._index)
 
     def _group(self, form: Form, colours: list[int], arrays: dict[str, Array]) -> ElementGroup:
-        _, weights, D = gll(form.side - 1)
+        nodes, weights, D = gll(form.side - 1)
         more = {} if form.geometry == "stored" else {"weights": cube_weights(weights)}
+        if form.is_trilinear:
+            more["nodes"] = nodes
         return ElementGroup(self._worker, form, colours, D, **arrays, **more)

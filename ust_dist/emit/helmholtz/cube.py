@@ -47,7 +47,9 @@ def lower(form: Form, variant: Variant) -> ir.Kernel:
         held = b.allocate("factors", form.dtype, 6 * turns)
         with each_point() as (turn, n, element):
             present = b.let("element", ir.minimum(element, arrays.stop - 1))
-            for number, factor in enumerate(arrays.factors(present, 0, n % form.points)):
+            column = arrays.column(present, n % side, n // side % side)
+            factors = arrays.column_factors(present, column, n // steps[2] % side, n % form.points)
+            for number, factor in enumerate(factors):
                 b.assign(held[turn * 6 + number], factor)
         with b.loop("field", 0, form.fields) as field:
             with each_point() as (_, n, element):

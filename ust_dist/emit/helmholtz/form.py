@@ -11,10 +11,12 @@ from operator import add
 
 from ust_dist.emit import ir
 from ust_dist.emit.builder import Builder
+from ust_dist.emit.helmholtz import trilinear
 from ust_dist.emit.ir import INDEX, Expr, ExprLike, Load, cast
 from ust_dist.tensor.types import DType
 
 FACTORS = ("g11", "g22", "g33", "g12", "g13", "g23")
+_AXES = ((0, 0), (1, 1), (2, 2), (0, 1), (0, 2), (1, 2))
 _ROWS = ((0, 3, 4), (3, 1, 5), (4, 5, 2))
 
 
@@ -29,7 +31,10 @@ class Form:
     """Of D and the geometry."""
     gpu: bool
     geometry: str = "stored"
-    """G for each point, with h1 in it; or "affine", G for each element; or "affine_h1", that and h1 for each point."""
+    """G for each point, with h1 in it; "affine", G for each element; or "trilinear", each element's map.
+
+    With "affine_h1" and "trilinear_h1", h1 is given apart for each point.
+    """
     index: DType | None = None
     """If there is one, u is gathered from a vector of nodes, and w added to one. A negative entry is left out."""
     fields: int = 1
@@ -41,6 +46,18 @@ class Form:
     @property
     def points(self) -> int:
         return self.side**3
+
+    @property
+    def is_affine(self) -> bool:
+        return self.geometry in ("affine", "affine_h1")
+
+    @property
+    def is_trilinear(self) -> bool:
+        return self.geometry in ("trilinear", "trilinear_h1")
+
+    @property
+    def has_h1(self) -> bool:
+        return self.geometry in ("affine_h1", "trilinear_h1")
 
     @property
     def lanes(self) -> int:
@@ -157,6 +174,7 @@ class ElementArguments:
             self.b.add(target, value)
 
     def factors(self, group: Expr, lane: ExprLike, point: ExprLike) -> list[Expr]:
+        """Returns G at a point, if it is stored or affine."""
         b = self.b
         form = self.form
         if form.geometry == "stored":
@@ -167,8 +185,46 @@ class ElementArguments:
                 for n in range(6)
             )
             return [b.let(name, cast(self.G[at], form.dtype)) for name, at in zip(FACTORS, places, strict=True)]
-        weight = cast(b.array("weights", form.stored)[point], form.dtype)
-        if form.geometry == "affine_h1":
-            weight *= b.array("h1", form.stored, streamed=True)[self.place(group, lane, point)]
-        weight = b.let("weight", weight) if form.gpu or form.geometry == "affine_h1" else weight
+        weight = self._weight(group, lane, point)
+        weight = b.let("weight", weight) if form.gpu or form.has_h1 else weight
         return [b.let(name, weight * self.G[(group * 6 + n) * form.lanes + lane]) for n, name in enumerate(FACTORS)]
+
+    def _weight(self, group: Expr, lane: ExprLike, point: ExprLike) -> Expr:
+        """Returns the quadrature's weight, times h1 if that is given for each point."""
+        form = self.form
+        weight = cast(self.b.array("weights", form.stored)[point], form.dtype)
+        if form.has_h1:
+            weight *= self.b.array("h1", form.stored, streamed=True)[self.place(group, lane, point)]
+        return weight
+
+    def coefficient(self, group: Expr, lane: ExprLike, number: ExprLike) -> Expr:
+        """Returns a coefficient of a trilinear element."""
+        return cast(self.G[(group * trilinear.COEFFICIENTS + number) * self.form.lanes + lane], self.form.dtype)
+
+    def coordinate(self, number: ExprLike) -> Expr:
+        """Returns the place of a line's point, between -1 and 1."""
+        return self.b.let("coordinate", cast(self.b.array("nodes", self.form.stored)[number], self.form.dtype))
+
+    def line_values(self, group: Expr, lane: ExprLike, axis: int, across: Sequence[Expr]) -> list[Expr]:
+        """Returns what a line of a trilinear element has in common. `across` are its places on the next two axes."""
+        coordinates = [self.coordinate(each) for each in across]
+        return trilinear.line_values(self.b, lambda n: self.coefficient(group, lane, n), axis, coordinates)
+
+    def trilinear_weight(self, group: Expr, lane: ExprLike, point: ExprLike, jacobian: Expr) -> Expr:
+        """Returns what the product of two normals is multiplied by to give a factor."""
+        scale = self.coefficient(group, lane, trilinear.SCALE)
+        return self.b.let("weight", self._weight(group, lane, point) * scale / jacobian)
+
+    def column(self, element: Expr, i: Expr, j: Expr) -> list[Expr]:
+        """Names what a GPU's thread keeps for a column of points along t. That is nothing unless G is trilinear."""
+        values = self.line_values(element, 0, 2, (i, j)) if self.form.is_trilinear else []
+        return [self.b.let("column", each) for each in values]
+
+    def column_factors(self, element: Expr, column: Sequence[Expr], k: Expr, point: Expr) -> list[Expr]:
+        """Returns G at a point on a GPU, which lies at the height k of its column."""
+        if not self.form.is_trilinear:
+            return self.factors(element, 0, point)
+        normals, jacobian = trilinear.normals_at(self.b, column, 2, self.coordinate(k))
+        weight = self.trilinear_weight(element, 0, point, jacobian)
+        products = (trilinear.dot(normals[left], normals[right]) for left, right in _AXES)
+        return [self.b.let(name, weight * each) for name, each in zip(FACTORS, products, strict=True)]

@@ -2,6 +2,7 @@
 
 from ust_dist.emit import ir
 from ust_dist.emit.builder import Builder
+from ust_dist.emit.helmholtz import trilinear
 from ust_dist.emit.helmholtz.form import ElementArguments, Form, Variant, fluxes
 from ust_dist.emit.helmholtz.lines import Derivative, LineAccessor
 from ust_dist.emit.ir import Expr, ExprLike
@@ -67,11 +68,8 @@ def lower(form: Form, variant: Variant) -> ir.Kernel:
                 forth(line(ur, n * side, 1), line(cube, k * pitch + n * side, 1))
                 prefetch(2, k * side + n, done + 2 * n + 1)
                 forth(line(us, n, side), line(cube, k * pitch + n, side))
-            with b.loop("n", 0, plane) as n, b.loop("e", 0, lanes, role="lanes") as e:
-                parts = ur[n * lanes + e], us[n * lanes + e], ut[(k * pitch + n) * lanes + e]
-                gradient = [b.let(name, part) for name, part in zip("rst", parts, strict=True)]
-                for part, flux in zip(parts, fluxes(arrays.factors(group, e, k * plane + n), gradient), strict=True):
-                    b.assign(part, flux)
+            apply_geometry = _apply_trilinear if form.is_trilinear else _apply_factors
+            apply_geometry(arrays, group, k, [line(ur, 0, 1), line(us, 0, 1), line(ut, k * pitch, 1)])
             with b.loop("n", 0, side) as n:
                 prefetch(3, k * side + n, done + 2 * side + n)
                 back(line(cube, k * pitch + n * side, 1), line(ur, n * side, 1))
@@ -89,3 +87,33 @@ def lower(form: Form, variant: Variant) -> ir.Kernel:
             with b.loop("k", 0, side) as k, b.loop("e", 0, present) as e, b.loop("n", 0, plane) as n:
                 arrays.store(group, e, k * plane + n, field, cube[(k * pitch + n) * lanes + e])
     return b.finish("helmholtz", str(form), f"Variant: {variant}")
+
+
+def _apply_factors(arrays: ElementArguments, group: Expr, k: Expr, parts: list[LineAccessor]) -> None:
+    """Emits the product of G with the gradient in slice k, whose three parts it overwrites."""
+    b = arrays.b
+    plane = arrays.form.side**2
+    with b.loop("n", 0, plane) as n, b.loop("e", 0, arrays.form.lanes, role="lanes") as e:
+        gradient = [b.let(name, part(n, e)) for name, part in zip("rst", parts, strict=True)]
+        for part, flux in zip(parts, fluxes(arrays.factors(group, e, k * plane + n), gradient), strict=True):
+            b.assign(part(n, e), flux)
+
+
+def _apply_trilinear(arrays: ElementArguments, group: Expr, k: Expr, parts: list[LineAccessor]) -> None:
+    """As `_apply_factors`, with the geometry computed line by line."""
+    b = arrays.b
+    side = arrays.form.side
+    lanes = arrays.form.lanes
+    shared = b.allocate("line", arrays.form.dtype, trilinear.LINE_VALUES * lanes)
+    with b.loop("j", 0, side) as j:
+        with b.loop("e", 0, lanes, role="lanes") as e:
+            for number, value in enumerate(arrays.line_values(group, e, 0, (j, k))):
+                b.assign(shared[number * lanes + e], value)
+        with b.loop("i", 0, side) as i, b.loop("e", 0, lanes, role="lanes") as e:
+            n = j * side + i
+            line = [shared[number * lanes + e] for number in range(trilinear.LINE_VALUES)]
+            normals, jacobian = trilinear.normals_at(b, line, 0, arrays.coordinate(i))
+            weight = arrays.trilinear_weight(group, e, k * side**2 + n, jacobian)
+            gradient = [b.let(name, part(n, e)) for name, part in zip("rst", parts, strict=True)]
+            for part, flux in zip(parts, trilinear.fluxes_through(b, normals, weight, gradient), strict=True):
+                b.assign(part(n, e), flux)

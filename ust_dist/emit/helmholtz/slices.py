@@ -47,8 +47,9 @@ def lower(form: Form, variant: Variant) -> ir.Kernel:
             with b.loop("field", 0, fields, role="unrolled") as field:
                 b.assign(column_u[field * side + k], arrays.gather(node, field))
                 b.assign(column_w[field * side + k], 0)
+        column = arrays.column(element, i, j)
         with b.loop("k", 0, side, role="unrolled") as k:
-            factors = arrays.factors(element, 0, k * plane + b.lane % plane)
+            factors = arrays.column_factors(element, column, k, k * plane + b.lane % plane)
             with b.loop("field", 0, fields, role="unrolled") as field:
                 b.assign(u[at(field, j, i)], column_u[field * side + k])
             b.barrier()
