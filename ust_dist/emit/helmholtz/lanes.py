@@ -51,12 +51,8 @@ def lower(form: Form, variant: Variant) -> ir.Kernel:
         b.loop("field", 0, form.fields) as field,
     ):
         following = b.let("following", ir.minimum(group + 1, groups - 1)) if variant.prefetch and form.index else group
-        with b.loop("k", 0, side) as k, b.loop("n", 0, plane * (lanes if form.index else 1)) as n:
-            if form.index:  # which is laid out as the cube is
-                b.assign(cube[k * pitch * lanes + n], arrays.source(group, n, k * plane, field))
-            else:
-                with b.loop("e", 0, lanes, role="unrolled") as e:
-                    b.assign(cube[(k * pitch + n) * lanes + e], arrays.source(group, e, k * plane + n, field))
+        with b.loop("k", 0, side) as k, b.loop("n", 0, plane) as n, b.loop("e", 0, lanes, role="unrolled") as e:
+            b.assign(cube[(k * pitch + n) * lanes + e], arrays.source(group, e, k * plane + n, field))
         with b.loop("n", 0, plane) as n:
             prefetch(0, n, n)
             forth(line(ut, n, pitch), line(cube, n, pitch))
