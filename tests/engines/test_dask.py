@@ -20,7 +20,7 @@ from tests.engines.operations import check_every_operation_and_cut
 from tests.engines.ports import assert_closed, listening
 from tests.engines.solvers import check_solvers
 from tests.engines.user_code import check_run, check_timings, conjugate_gradients
-from tests.sem.cases import check_engine, check_files
+from tests.sem.cases import check_engine, check_files, check_multigrid
 from ust_dist import progress
 from ust_dist.engines.dask.clusters import connect, local_cluster
 from ust_dist.engines.dask.keys import tls_settings
@@ -277,6 +277,11 @@ def test_a_users_own_cluster_in_this_process(monkeypatch, protocol):
 @pytest.mark.slow
 def test_solvers(client, tmp_path):
     check_solvers(client, "cpu", tmp_path)
+
+
+@pytest.mark.slow
+def test_multigrid_for_spectral_elements(client):
+    check_multigrid(client, "cpu")
 
 
 def test_spectral_elements(client, tmp_path):

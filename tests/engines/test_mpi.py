@@ -215,8 +215,9 @@ def test_solvers(python, device, ranks):
 def test_spectral_elements(python, tmp_path):
     program = """
 from pathlib import Path
-from tests.sem.cases import check_convergence, check_engine
+from tests.sem.cases import check_convergence, check_engine, check_multigrid
 check_convergence(comm, "cpu")
+check_multigrid(comm, "cpu")
 check_engine(comm, "cpu", Path())
 """
     python("-c", PRELUDE + program, ranks=3)

@@ -65,6 +65,14 @@ def check_engine(engine, device, folder):
             H.export(folder / name, place=H.coordinates())
 
 
+def check_multigrid(engine, device):
+    """Multigrid gives the bits of one process, also if a worker is idle."""
+    for mesh, shards in ((None, 5), (ud.sem.box((2, 1, 1), deform=bend), 3)):
+        found, wanted = (solved(4, mesh, "amg", engine=each, device=device, shards=shards) for each in (engine, None))
+        np.testing.assert_array_equal(found[0], wanted[0])
+        assert found[1] < 1e-2
+
+
 def check_files(folder):
     import meshio
 

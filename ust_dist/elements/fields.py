@@ -1,11 +1,32 @@
-"""Users' functions of x, y and z, and numbers in their place."""
+"""Users' functions of x, y and z, and numbers or values at points in their place."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from ust_dist.cached import cached_property
 from ust_dist.errors import InputError
 from ust_dist.tensor.types import Array
+
+
+@dataclass(frozen=True, eq=False)
+class PointValues:
+    """A coefficient at each point of this rank's elements."""
+
+    numbers: Array
+    """The user's number of each element."""
+    values: Array
+    """Of the shape (elements, side, side, side)."""
+
+    @cached_property
+    def _sorter(self) -> Array:
+        return np.argsort(self.numbers)
+
+    def of(self, numbers: Array) -> Array:
+        """The values in the elements that have these numbers."""
+        found: Array = self.values[self._sorter[np.searchsorted(self.numbers, numbers, sorter=self._sorter)]]
+        return found
 
 
 def evaluate_field(given: Any, points: Array, what: str, components: tuple[int, ...] = ()) -> Array:

@@ -1,5 +1,6 @@
 """This rank's part of the Helmholtz operator: element kernels that gather from nodes and add to them."""
 
+from dataclasses import replace
 from itertools import pairwise
 from operator import add
 
@@ -8,16 +9,18 @@ import numpy as np
 from ust_dist import progress
 from ust_dist.comm.failures import raise_on_all_ranks
 from ust_dist.devices.base import DeviceArray
+from ust_dist.elements.averaging import Nodes, lowered_coefficient
 from ust_dist.elements.mesh import element_count
 from ust_dist.elements.numbering import Numbering
 from ust_dist.elements.shard import ElementShard, Equation
+from ust_dist.elements.transfer import OrderTransfer
 from ust_dist.emit.product import Operation
 from ust_dist.linalg.block import DeviceBlock, Operands, bind_scaling
 from ust_dist.linalg.csr.pattern import CsrMatrix
 from ust_dist.linalg.halo import GhostAccumulate, GhostUpdate, Halo
+from ust_dist.linalg.high_order import Discretisation, HighOrderOperator, Transfer
 from ust_dist.linalg.layout import Layout
 from ust_dist.linalg.local_shards import KEPT_PLANS
-from ust_dist.linalg.operator import LinearOperator
 from ust_dist.linalg.plan import Action, Placeholder, Plan
 from ust_dist.linalg.product_plan import Multiplication, ProductPlan, Stages
 from ust_dist.linalg.vector import Vector
@@ -32,16 +35,19 @@ _SETUP_BYTES = 200
 """For each point of an element, at the peak."""
 
 
-class ElementOperator(LinearOperator):
+class ElementOperator(HighOrderOperator):
     """This rank's elements of the Helmholtz operator, with their nodes and their halo.
 
     The row and the column of a Dirichlet node hold only their diagonal entry, so the matrix stays symmetric. That entry
     is rounded to a power of two. It and the mass term are applied at the nodes, where they are `extra`.
     """
 
-    def __init__(self, worker: Worker, equation: Equation, shards: int) -> None:
+    def __init__(
+        self, worker: Worker, equation: Equation, shards: int, *, first_shard: tuple[int, ...] | None = None
+    ) -> None:
+        """`first_shard` says which ranks hold the shards, as in a Layout. By default they are spread evenly."""
         comm = worker.comm
-        first_shard = assign_shards([1] * shards, comm.size)
+        first_shard = first_shard or assign_shards([1] * shards, comm.size)
         elements = Layout(even_bounds(element_count(equation.mesh), shards), first_shard, comm.rank)
         own = elements.local_bounds
         with raise_on_all_ranks(comm):
@@ -55,6 +61,7 @@ class ElementOperator(LinearOperator):
                 progress.report("Measuring elements", done, len(layout.shards))
                 self.shards.append(ElementShard(worker, equation, self.numbering, range(*run)))
         super().__init__(worker, (layout, layout), equation.dtype)
+        self._equation = equation
         self.properties["hermitian"] = True
         self.halo = Halo(worker, layout, [shard.fetched for shard in self.shards])
         self.fixed = np.concatenate([np.empty(0, bool), *(shard.fixed for shard in self.shards)])
@@ -154,6 +161,23 @@ class ElementOperator(LinearOperator):
 
     def known_rows(self) -> Array | None:
         return self.fixed if self.has_boundary else None
+
+    @property
+    def discretisation(self) -> Discretisation:
+        return Discretisation(element_count(self._equation.mesh), self._equation.order)
+
+    def coarsened(self, order: int) -> tuple[HighOrderOperator, Transfer]:
+        layout = self.layouts[0]
+        ghosts = np.unique(np.concatenate([np.empty(0, np.int64), *(shard.ghosts for shard in self.shards)]))
+        nodes = Nodes(self.worker, layout, self.numbering, self.points, ghosts[ghosts < layout.local.start])
+        h1 = lowered_coefficient(self._equation.h1, "h1", nodes, order)
+        h2 = lowered_coefficient(self._equation.h2, "h2", nodes, order)
+        equation = replace(self._equation, order=order, h1=h1, h2=h2)
+        coarse = ElementOperator(self.worker, equation, len(layout.bounds) - 1, first_shard=layout.first_shard)
+        return coarse, OrderTransfer(self.worker, self.numbering, coarse.numbering, coarse.layouts[0])
+
+    def reaction(self) -> Array:
+        return np.where(self.fixed, 0, self.extra)
 
     def entries(self, user: str) -> CsrMatrix:
         from ust_dist.elements.assembly import assemble

@@ -8,7 +8,7 @@ import numpy as np
 
 from ust_dist.comm.calls import checksum
 from ust_dist.elements.colouring import colour_elements
-from ust_dist.elements.fields import real_field
+from ust_dist.elements.fields import PointValues, real_field
 from ust_dist.elements.geometry import geometry_of
 from ust_dist.elements.group import ElementGroup, interleave
 from ust_dist.elements.mesh import Mesh, mesh_checksum
@@ -72,7 +72,7 @@ def chunks(elements: Array, side: int) -> Iterator[slice]:
 def _coefficient(given: object, name: str, points: Array, numbers: Array) -> Array:
     if isinstance(given, np.ndarray) and given.ndim == 1:
         return np.broadcast_to(given[numbers, None, None, None], points.shape[1:])
-    return real_field(given, points, name)
+    return given.of(numbers) if isinstance(given, PointValues) else real_field(given, points, name)
 
 
 class ElementShard:

@@ -12,6 +12,11 @@ _SETUP_ENTRY = 3000
 _SETUP_ROW = 15_000
 _CYCLES = 100
 """The iterations of multigrid, counted in those of a scaling."""
+_ORDERS_SETUP = 30
+"""The set-up of the lower polynomial orders, counted likewise."""
+_ELEMENT_ENTRIES = 27
+_POINT_BYTES = 52
+"""Six geometric factors and an index."""
 _ITERATION = 5e5
 _STORED_BYTE = 1.7
 _ITERATION_VALUES = 8
@@ -40,6 +45,12 @@ def worth_of_multigrid(rows: int, entries: int, stored_bytes: int, vector_bytes:
     """The iterations of a scaling that take as long as multigrid's set-up and solve."""
     setup = _SETUP + _SETUP_ENTRY * entries + _SETUP_ROW * rows
     return setup / (_ITERATION + _STORED_BYTE * stored_bytes + vector_bytes) + _CYCLES
+
+
+def worth_of_p_multigrid(elements: int, order: int, vector_bytes: int) -> float:
+    """The same for spectral elements, whose assembled matrix of order 1 has about a row for each element."""
+    stored_bytes = _POINT_BYTES * elements * (order + 1) ** 3
+    return worth_of_multigrid(elements, _ELEMENT_ENTRIES * elements, stored_bytes, vector_bytes) + _ORDERS_SETUP
 
 
 def by_recent_rate(residuals: Sequence[float], tolerance: float) -> Forecast:

@@ -10,6 +10,7 @@ from ust_dist.emit.ir import Expr, cast, select
 from ust_dist.emit.steps import SCALAR, Sum, dot, inner, sqrt
 from ust_dist.linalg import reductions
 from ust_dist.linalg.assembled import AssembledOperator
+from ust_dist.linalg.high_order import HighOrderOperator
 from ust_dist.linalg.operator import LinearOperator
 from ust_dist.linalg.summands import magnitude_of, square_of
 from ust_dist.linalg.vector import Vector
@@ -21,6 +22,10 @@ ANNIHILATES_CONSTANTS = "annihilates constants"
 """The name under which a matrix remembers whether its rows add up to zero."""
 _ROW_ROUNDINGS = 2
 """A row of n entries adds up to zero if its sum is within so many times sqrt(n) eps of its sum of magnitudes."""
+_CROWDING = 1.25
+"""To a scaling, an element is as wide as its order to this power in even cells, as its points crowd at its faces."""
+_CUBE_LEAKAGE = 1.5
+"""The leakage of a cube with a Dirichlet boundary, times its width."""
 
 
 def is_hermitian(matrix: LinearOperator) -> bool:
@@ -62,7 +67,9 @@ def is_symmetric(matrix: LinearOperator) -> bool:
 
 
 def annihilates_constants(matrix: LinearOperator) -> bool:
-    """Collective. Whether the entries are stored, and those of every row add up to zero but for rounding."""
+    """Collective. Whether the entries of every row are known to add up to zero but for rounding."""
+    if isinstance(matrix, HighOrderOperator):
+        return matrix.known_rows() is None and not on_any_rank(matrix, matrix.reaction() != 0)
     if not isinstance(matrix, AssembledOperator) or not matrix.layouts[0].extent:
         return False
     # Counting the entries takes another kernel, which most matrices are spared.
@@ -106,6 +113,20 @@ def leakage(matrix: AssembledOperator) -> float:
     workspace.fuse("leakage", matrix.plain_product(ones, workspace[total]), sums)()
     plain, weighted, total_size = (float(workspace.read(mean)[0]) for mean in means)
     return min(plain / matrix.layouts[0].extent, weighted / total_size) if total_size > 0 else 1.0
+
+
+def element_leakage(matrix: HighOrderOperator) -> float:
+    """Collective. As `leakage`, for elements that are taken to fill a cube. The diagonal is half of a row's size."""
+    diagonal = matrix.diagonal_vector()
+    assert diagonal is not None
+    workspace = Workspace(diagonal)
+    share = workspace.constant("reaction", matrix.reaction()) / (2 * workspace.adopt("diagonal", diagonal))
+    (total,) = workspace.scalars("total")
+    workspace.fuse("element_leakage", {total: Sum(SCALAR, select(share > 0, sqrt(cast(share, SCALAR)), 0))})()
+    by_reaction = float(workspace.read(total)[0]) / matrix.layouts[0].extent
+    elements, order = matrix.discretisation
+    width = math.cbrt(elements) * order**_CROWDING
+    return math.hypot(by_reaction, _CUBE_LEAKAGE / width)
 
 
 def may_be_definite(matrix: LinearOperator) -> bool:

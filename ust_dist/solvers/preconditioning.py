@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ust_dist.errors import InputError
+from ust_dist.linalg.high_order import HighOrderOperator
 from ust_dist.linalg.operator import LinearOperator
 from ust_dist.linalg.vector import Vector
 from ust_dist.solvers.equilibration import equilibrate, natural_factors, second_field
@@ -149,7 +150,13 @@ def _from_entries(
             return direct_solve(matrix, choice.most_fill)
         return overlapping_schwarz(matrix, choice.overlap or 2, exact=choice.subdomain == "lu")
     from ust_dist.solvers.multigrid.amg import Amg, AmgOptions
+    from ust_dist.solvers.multigrid.orders import PMultigrid
     from ust_dist.solvers.schur import Schur
 
     options = AmgOptions(choice.coarsening, choice.smoother, choice.degree, choice.block_size, near_null)
-    return Amg(matrix, options, renewable=lasting) if second is None else Schur(matrix, second, options)
+    if second is not None:
+        return Schur(matrix, second, options)
+    needs_entries = choice.smoother == "ilu" or near_null is not None or (choice.block_size or 1) > 1
+    if isinstance(matrix, HighOrderOperator) and not needs_entries:
+        return PMultigrid(matrix, options)
+    return Amg(matrix, options, renewable=lasting)

@@ -18,11 +18,12 @@ from ust_dist.cached import cached_property
 from ust_dist.errors import DeviceError, Disagreement, InputError
 from ust_dist.linalg.assembled import AssembledOperator
 from ust_dist.linalg.csr.room import require_free_memory
+from ust_dist.linalg.high_order import HighOrderOperator
 from ust_dist.linalg.operator import LinearOperator
 from ust_dist.solvers import forecasts
 from ust_dist.solvers.equilibration import equilibrate, second_field
 from ust_dist.solvers.footprints import FOOTPRINTS
-from ust_dist.solvers.inspection import diagonal_signs, leakage, may_be_definite
+from ust_dist.solvers.inspection import diagonal_signs, element_leakage, leakage, may_be_definite
 from ust_dist.solvers.methods import SYMMETRIC
 from ust_dist.solvers.preconditioners.choice import PreconditionerChoice
 from ust_dist.solvers.preconditioning import Hints, build
@@ -41,6 +42,9 @@ SMALL_ENTRIES = 1_000_000
 _TRIAL_SHARES = (0.03, 0.12, 0.35)
 """The scaling gets these shares of the iterations that multigrid is worth, as the `trials` of its Patience."""
 _LEAST_TRIALS = (12, 40, 40)
+_ELEMENT_TRIAL_SHARES = (0.03, 0.03, 0.35)
+_LEAST_ELEMENT_TRIALS = (12, 12, 40)
+"""Spectral elements are known to be diffusion, so the forecast from their width needs no long trial."""
 _SLOWING = 2
 """A solve that is slowing down will take so many times as long as its present rate suggests."""
 _SLOWING_IF_STIFF = 8
@@ -96,9 +100,11 @@ class Strategy:
         self._automatic: tuple[PreconditionerChoice, Hints, str] | None = None
 
     def allow_more(self, choice: PreconditionerChoice, hints: Hints, method: str) -> None:
-        """Adds the stages of `auto`, if the matrix is stored. The method is as the user has named it."""
+        """Adds the stages of `auto`, for stored matrices and spectral elements. The method is as the user named it."""
         if isinstance(self._matrix, AssembledOperator):
             self._automatic = (choice, hints, method)
+        elif isinstance(self._matrix, HighOrderOperator):  # a scalar equation has no use for hints
+            self._automatic = (PreconditionerChoice(), Hints(), method)
 
     @property
     def first(self) -> LinearOperator:
@@ -120,6 +126,8 @@ class Strategy:
         matrix = self._matrix
         if self._automatic is None or not equilibrate(matrix).finite:
             return []
+        if isinstance(matrix, HighOrderOperator):
+            return [] if 0 in (diagonal_signs(matrix) or ()) else [PreconditionerChoice("amg")]
         assert isinstance(matrix, AssembledOperator)
         choice, hints, method = self._automatic
         stages = []
@@ -162,7 +170,8 @@ class Strategy:
     def _build(self, choice: PreconditionerChoice) -> LinearOperator:
         matrix = self._matrix
         assert self._automatic
-        require_room_for(choice, matrix)
+        if isinstance(matrix, AssembledOperator):  # spectral elements check the memory for each level
+            require_room_for(choice, matrix)
         return build(choice, matrix, self._automatic[1])
 
     def resumed(self, recorded: dict[str, Any] | None, title: str | None) -> Course:
@@ -200,23 +209,31 @@ class Strategy:
     def patience(self, course: Course, iteration_values: int, most: int) -> Patience:
         """That for the present stage, whose iteration moves so many values for each row. No count exceeds `most`."""
         matrix = self._matrix
-        assert isinstance(matrix, AssembledOperator)
-        entries = matrix.local.nnz
         if course.stage:
-            remaining = _STRONG_PATIENCE if entries <= SMALL_ENTRIES else _LARGE_PATIENCE
+            is_small = isinstance(matrix, AssembledOperator) and matrix.local.nnz <= SMALL_ENTRIES
+            remaining = _STRONG_PATIENCE if is_small else _LARGE_PATIENCE
             return Patience(Trials(_STRONG_TRIAL, _STRONG_TRIAL, _STRONG_TRIAL), min(most, remaining), _SLOWING)
         rows = matrix.layouts[0].extent
         vector_bytes = rows * iteration_values * matrix.dtype.itemsize
-        worth = forecasts.worth_of_multigrid(rows, entries, self._stored, vector_bytes)
+        if isinstance(matrix, HighOrderOperator):
+            worth = forecasts.worth_of_p_multigrid(*matrix.discretisation, vector_bytes)
+            shares, least_trials = _ELEMENT_TRIAL_SHARES, _LEAST_ELEMENT_TRIALS
+        else:
+            assert isinstance(matrix, AssembledOperator)
+            worth = forecasts.worth_of_multigrid(rows, matrix.local.nnz, self._stored, vector_bytes)
+            shares, least_trials = _TRIAL_SHARES, _LEAST_TRIALS
         assert self._automatic
         is_stiff = self._automatic[1] != Hints() or 0 in (diagonal_signs(matrix) or ())
         slowing = _SLOWING_IF_STIFF if is_stiff else _SLOWING
-        shares = _TRIAL_SHARES if worth < most else _TRIAL_SHARES[-1:] * len(_TRIAL_SHARES)
-        trials = (max(least, math.ceil(share * worth)) for share, least in zip(shares, _LEAST_TRIALS, strict=True))
+        if worth >= most:
+            shares = (shares[-1],) * 3
+        trials = (max(least, math.ceil(share * worth)) for share, least in zip(shares, least_trials, strict=True))
         return Patience(Trials(*(min(most, trial) for trial in trials)), min(most, worth), slowing)
 
     def leakage(self) -> float:
         matrix = self._matrix
+        if isinstance(matrix, HighOrderOperator):
+            return matrix.remembered("leakage", lambda: element_leakage(matrix))
         assert isinstance(matrix, AssembledOperator)
         return matrix.remembered("leakage", lambda: leakage(matrix))
 
