@@ -1,7 +1,8 @@
-"""The five matrix families."""
+"""The five matrix families, and two finite-element matrices."""
 
 import numpy as np
 
+import ust_dist as ud
 from ust_dist.tensor.parser import short_name
 
 SPD = ("diffusion", "hpcg", "mesh")
@@ -10,6 +11,8 @@ SIZES = {
     "25M": {"diffusion": 150, "hpcg": 100, "blocks": 48, "mesh": 1_500_000, "rmat": 21},
     "100M": {"diffusion": 243, "hpcg": 155, "blocks": 75, "mesh": 6_700_000, "rmat": 23},
 }
+SYSTEMS = {"tetrahedra": 1.3, "elasticity": 1.15}
+"""The scales at which these systems have over 15 million entries."""
 
 
 def add_arguments(parser, size, names=None):
@@ -19,6 +22,21 @@ def add_arguments(parser, size, names=None):
 
 def gallery(family, size):
     return f"gallery:{family}:{SIZES[size][family]}"
+
+
+def add_systems(parser):
+    parser.add_argument("--systems", nargs="*", choices=SYSTEMS, default=list(SYSTEMS), help="they need scikit-fem")
+    parser.add_argument("--folder", help="where assembled systems are kept between runs")
+
+
+def matrices(options):
+    """Yields the name and the SciPy matrix of each family and each system that is asked for."""
+    for family in options.families:
+        yield family, ud.read(gallery(family, options.size)).to_scipy()
+    for name in options.systems:
+        import systems
+
+        yield name, systems.load(name, SYSTEMS[name], options.folder).matrix
 
 
 def formats(tensor):

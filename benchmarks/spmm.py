@@ -30,14 +30,14 @@ def measure(A, matrix, mkl, trailing, transposed):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     families.add_arguments(parser, "25M")
+    families.add_systems(parser)
     options, device = parser.parse_args(), Worker.open(SelfComm(), WorkerSettings("cpu")).device
     if not (mkl := mkl_peer.load(device.threads)):
         parser.error("MKL is not installed")
     print(f"{device.name}. Each cell: our ms, MKL's ms, and the ratio.\n")
     table("<Family", *WORK)
     ratios = []
-    for family in options.families:
-        matrix = ud.read(families.gallery(family, options.size)).to_scipy()
+    for family, matrix in families.matrices(options):
         with ud.distribute(matrix, device="cpu") as A:
             times = [measure(A, matrix, mkl, *work) for work in WORK.values()]
         ratios.append([peer / ours for ours, peer in times])

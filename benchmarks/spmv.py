@@ -21,6 +21,11 @@ from ust_dist.linalg.worker import Worker, WorkerSettings
 from ust_dist.linalg.workspace import Workspace
 
 PEERS = {"mkl": "MKL", "petsc": "PETSc", "scipy": "SciPy"}
+GROUPS = {
+    "the five families": ("diffusion", "hpcg", "blocks", "mesh", "rmat"),
+    "those without hpcg": ("diffusion", "blocks", "mesh", "rmat"),
+    "the three on unstructured meshes": ("mesh", *families.SYSTEMS),
+}
 
 
 def reading(worker, count=1 << 24):
@@ -44,8 +49,7 @@ def set_up(matrix, options):
     return A, sorted(times)[1]
 
 
-def measure(family, options, mkl, read, cores):
-    matrix = ud.read(families.gallery(family, options.size)).to_scipy()
+def measure(family, matrix, options, mkl, read, cores):
     x, y = np.random.default_rng(0).random(matrix.shape[1]), np.full(matrix.shape[0], np.nan)
     A, setup = set_up(matrix, options)
     with A, ExitStack() as stack:
@@ -89,8 +93,10 @@ def report(found, bytes_read):
         )
         row(family, t["format"], f"{t['entry']:.1f}", f"{share:.0%}", *setup)
     ratios = {family: t["best"] / t["ours"] for family, t in found.items()}
-    others = [ratio for family, ratio in ratios.items() if family != "hpcg"] or [1]
-    print(f"\nGeometric mean: {geometric_mean(ratios.values()):.2f}; without hpcg: {geometric_mean(others):.2f}")
+    print()
+    for group, names in GROUPS.items():
+        if set(names) <= set(ratios):
+            print(f"Geometric mean of {group}: {geometric_mean(ratios[name] for name in names):.2f}")
     print(f"Read bandwidth: {', '.join(format(bytes_read / t['read'] / 1e6, '.0f') for t in found.values())} GB/s")
 
 
@@ -98,7 +104,7 @@ def chart(found, path):
     from matplotlib import pyplot, rcParams
 
     rcParams["svg.fonttype"] = "none"
-    figure, axes = pyplot.subplots(figsize=(7, 2.8), layout="constrained")
+    figure, axes = pyplot.subplots(figsize=(9, 2.8), layout="constrained")
     names = {"ours": "ust-dist"} | {p: name for p, name in PEERS.items() if all(p in t for t in found.values())}
     for place, (key, name) in enumerate(names.items()):
         speeds = [t["best"] / t[key] for t in found.values()]
@@ -114,6 +120,7 @@ def chart(found, path):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     families.add_arguments(parser, "25M")
+    families.add_systems(parser)
     parser.add_argument("--format", default="auto")
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--petsc", metavar="PREFIX", help="an environment with petsc4py; see ranks_peer.py")
@@ -122,7 +129,8 @@ def main():
     worker = Worker.open(SelfComm(), WorkerSettings("cpu"))
     mkl, (read, bytes_read) = mkl_peer.load(worker.device.threads), reading(worker)
     print(f"{worker.device.name}{'' if mkl else '; MKL is not installed'}\n")
-    found = {family: measure(family, options, mkl, read, worker.device.threads) for family in options.families}
+    cores = worker.device.threads
+    found = {name: measure(name, matrix, options, mkl, read, cores) for name, matrix in families.matrices(options)}
     report(found, bytes_read)
     if options.chart:
         chart(found, options.chart)

@@ -44,7 +44,7 @@ class _Terms:
 def multiply(operator: Operator, x: Any, out: Any, alpha: Any, beta: Any) -> Any:
     """As `MatrixFree.matmul`."""
     handle = operator._view.handle
-    if isinstance(x, DistArray):
+    if isinstance(x, DistArray) or isinstance(out, DistArray):
         products.require_distributed_out(out)
     elif not handle.is_collection(x):
         products.require_plain_out(out, on_gpu=is_gpu_array(x))
@@ -55,7 +55,7 @@ def multiply(operator: Operator, x: Any, out: Any, alpha: Any, beta: Any) -> Any
         return handle.engine.repeat_after_loss(lambda: attempt(operator, x, out, alpha, beta))
 
 
-def _into_distarray(operator: Operator, x: DistArray, out: DistArray, alpha: Any, beta: Any) -> DistArray:
+def _into_distarray(operator: Operator, x: Any, out: DistArray, alpha: Any, beta: Any) -> DistArray:
     view = operator._view
     run = view.handle.engine.run
     operand = operands.to_distarray(view, x, 1, "The operand")
