@@ -7,6 +7,12 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import ust_dist as ud
 from tests.emit.test_triangles import assert_same, stored
+from ust_dist.cli.compiling import _in_single_precision
+from ust_dist.comm.base import SelfComm
+from ust_dist.devices.cpu import Cpu
+from ust_dist.linalg.block import DeviceBlock
+from ust_dist.linalg.csr.packed import rounded
+from ust_dist.linalg.worker import Worker
 from ust_dist.shards import choice
 
 
@@ -40,3 +46,12 @@ def test_one_value_that_does_not_fit_keeps_all_wide(matrix, monkeypatch):
         assert "narrow" not in str(ud.Tensor.from_scipy(matrix, "auto").format)
         with pytest.raises(ud.Error, match="float32 holds exactly"):
             ud.Tensor.from_scipy(matrix, "csr {values: narrow}")
+
+
+@pytest.mark.parametrize("format", ["csr", "csr {values: narrow}", "csr {values: dictionary}"])
+def test_compile_plans_for_the_copy_that_multigrid_makes(matrix, format):
+    """The bytes of a block decide its schedule."""
+    storage = ud.Tensor.from_scipy(matrix, format)._storage
+    made = rounded(DeviceBlock(Worker(SelfComm(), Cpu(1)), storage), np.dtype(np.float32)).storage
+    planned = _in_single_precision(storage)
+    assert (planned.structure, planned.nbytes) == (made.structure, made.nbytes)

@@ -88,7 +88,7 @@ def test_apply_keeps_symmetry_only_while_it_holds():
 @pytest.mark.parametrize(("format", "dtype"), [("sell(4,8)", complex), ("bsr(2,2)", np.float32), ("dcsr", np.int64)])
 @pytest.mark.one_in(3)
 def test_the_transposed_product_of_a_symmetric_block_is_the_plain_one(device, monkeypatch, format, dtype):
-    monkeypatch.setattr(block_kernels, "LEAST_TO_TURN", 0)
+    monkeypatch.setattr(block_kernels, "LEAST_TESTED_ENTRIES", 0)
     case = symmetric(np.random.default_rng(1), 21, dtype)
     x = np.arange(21).astype(dtype)
     row, column = np.argwhere(np.triu(case.mask, 1))[0].tolist()

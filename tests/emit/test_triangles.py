@@ -40,7 +40,7 @@ def stiffness(nodes=600, size=3, dtype=float, seed=0):
     """A definite band of dense blocks that is symmetric up to rounding, but for a few entries."""
     rng = np.random.default_rng(seed)
     rows = np.arange(nodes).repeat(6)
-    columns = rows + rng.integers(1, 20, len(rows))
+    columns = rows + rng.integers(1, 10, len(rows))
     graph = sp.coo_array((np.ones(len(rows)), (rows, columns)), (nodes, nodes + 20)).tocsr()[:, :nodes]
     upper = sp.csr_array(sp.kron(graph + sp.eye_array(nodes), np.ones((size, size))))
     upper.data = rng.uniform(-1, -0.5, upper.nnz)
@@ -111,6 +111,8 @@ def test_a_tensor_transposes_and_rewrites_both_triangles():
         wanted = wanted + np.arange(3)[:, None] * (wanted != 0)
         assert_array_equal(tensor.to_dense(), wanted)
     assert "symmetric: pattern" in str(tensor.format)
+    dense = np.array([[1, 2j], [3j, 4]])
+    assert_array_equal(ud.Tensor.from_dense(dense, f"csr {PATTERN}").H.to_dense(), dense.conj().T)
 
 
 def test_what_does_not_fit_is_refused():

@@ -89,6 +89,10 @@ def test_the_fastest_format_is_recorded_and_a_load_takes_it(cli, monkeypatch, tm
         (block,) = A._view.handle.matrix.local.all_blocks
         assert str(block.storage.structure) == str(ud.Format(found["best_format"]))
         assert_array_equal(A @ x, matrix @ x)
+    order = np.random.default_rng(0).permutation(343)
+    ud.partition(matrix[order][:, order], tmp_path / "B.ust", format="coo")
+    with ud.distribute(tmp_path / "B.ust", device="cpu") as B:  # it has the same sizes, but another pattern
+        assert str(B._view.handle.matrix.local.all_blocks[0].storage.structure) == str(ud.Format("coo"))
 
 
 def test_a_recorded_format_that_does_not_hold_a_block_is_passed_over(tmp_path):

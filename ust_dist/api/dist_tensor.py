@@ -120,7 +120,7 @@ class DistTensor(DistOperator):
         settings = (semiring, compute_type, prolog_a, prolog_b, prolog_c, epilog, accumulate)
         if type(x) is type(out) is DistArray and len(self._view.shape) > 1 and settings == products.PLAIN:
             is_unscaled = type(alpha) is type(beta) is int and alpha == 1 and beta == 0
-            if is_unscaled and missing is top_k is None and not drop_empty:
+            if is_unscaled and missing is None and top_k is None and not drop_empty:
                 return products.multiply_plainly(self._view, x, out)
         options = ProductOptions(*settings)
         if not isinstance(x, DistTensor):

@@ -253,7 +253,8 @@ class Tensor:
         if self.dtype.kind != "c":
             return self.T
         storage = _duplicate(self._storage).transposed()
-        np.conjugate(storage.arrays["values"], out=storage.arrays["values"])
+        for name in {"values", "images"} & storage.arrays.keys():
+            np.conjugate(storage.arrays[name], out=storage.arrays[name])
         return type(self)(storage)
 
     @property

@@ -21,7 +21,7 @@ COMMANDS = {
     "verify": ("inspecting", "verify", "Check every checksum and index of a store."),
     "export": ("inspecting", "export", "Write a store as one matrix or tensor file."),
     "emit": ("emitting", "emit", "Print the source of a product's kernel."),
-    "tune": ("tuning", "tune", "Find the fastest schedules for a store on this hardware."),
+    "tune": ("tuning", "tune", "Find the fastest formats and schedules for a store on this hardware."),
     "doctor": ("doctor", "doctor", "Check the compiler, MPI, Dask and GPUs."),
     "run": ("running", "run", "Run a job file here."),
     "submit": ("submitting", "submit", "Submit a job file to Slurm."),

@@ -158,7 +158,7 @@ def kernels(task: Task, target: Target, workers: int) -> dict[str, set[Program]]
                 if not (operation.expression.is_diagonal and any(block.ghost)):
                     own = operation.followed_by(None) if block.ghost[0] else operation
                     found += chooser.product(own, columns).kernels(target)
-                    if chooser.may_turn(own.followed_by(None)):
+                    if chooser.gains_from_symmetry(own.followed_by(None)):
                         found.append(hash_asymmetry(*stored_slots(storage, target.kind, with_values=True)))
                         found += chooser.product(own.transposed(), columns).kernels(target)
             if uses_entries:
@@ -171,7 +171,8 @@ def kernels(task: Task, target: Target, workers: int) -> dict[str, set[Program]]
 
 def _in_single_precision(storage: Storage) -> Storage:
     """The block as multigrid's cycle copies it. Its values do not decide its kernels."""
-    values = np.zeros(storage.arrays["values"].shape, single(storage.dtype))
+    count = len(storage.arrays["values"]) if storage.structure.dictionary else storage.slots
+    values = np.zeros(count, single(storage.dtype))
     images = {"images": values} if "images" in storage.arrays else {}
     return storage.with_value_array(values, as_dictionary=storage.structure.dictionary, **images)
 

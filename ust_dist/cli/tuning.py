@@ -71,14 +71,14 @@ def _tune_blocks(
             now = time.monotonic()
             share = storage.nnz / entries_left
             entries_left -= storage.nnz
-            if (key := records.key(storage, operation, columns)) in found or storage.nnz < _NEGLIGIBLE * shard.nnz:
+            if storage.nnz < _NEGLIGIBLE * shard.nnz or (key := records.format_key(storage)) in found:
                 continue
             seconds = (deadline - now) * share
             best, stored_time = tuning.tune_format(DeviceBlock(worker, storage), operation, columns, now + seconds / 2)
             result = tuning.tune(best, operation, columns, now + seconds)
             is_repacked = best.storage is not storage
             choices = {
-                records.format_key(storage): str(best.storage.structure) if is_repacked else None,
+                key: str(best.storage.structure) if is_repacked else None,
                 records.key(best.storage, operation, columns): result.winner,
             }
             records.remember(worker.device.target, choices)
@@ -108,7 +108,7 @@ def _print(found: list[dict[str, Any]], left: int, device: str, record: str) -> 
     for each in (each for each in found if each["wrong"]):
         print(f"In shard {each['shard']}, these gave a wrong result and were left out: {', '.join(each['wrong'])}.")
     if any(each["format"] != each["best_format"] for each in found):
-        print("Each load packs the blocks with a new format again. To save that time, partition with --format.")
+        print("Each load packs the blocks with a new format again.")
     unseen = f" with {counted(left, 'shard')} left" if left else ""
     if left or any(each["untried"] for each in found):
         print(f"The time ran out{unseen}. Raise --seconds to try more.")

@@ -24,7 +24,7 @@ from ust_dist.tensor.packing import pack
 from ust_dist.tensor.storage import Storage
 from ust_dist.tensor.types import Array
 
-LEAST_TO_TURN = 1 << 17
+LEAST_TESTED_ENTRIES = 1 << 17
 """With fewer entries, a test of symmetry would take longer than many transposed products."""
 _SERIAL_COLOURS = 32
 """With this many colours of one task each, scattering would leave all threads but one idle for long."""
@@ -99,11 +99,11 @@ class BlockKernels:
         """Whether one of its products would be wrong if other values were written into the block."""
         return bool(self.copies or self._is_symmetric)
 
-    def may_turn(self, operation: Operation) -> bool:
+    def gains_from_symmetry(self, operation: Operation) -> bool:
         """Whether a product scatters, and would gather as the plain one if the block were found to be symmetric."""
         storage = self.storage
         expression = operation.expression
-        if storage.nnz < LEAST_TO_TURN or storage.shape != storage.shape[:1] * 2 or self.settings.borrowed:
+        if storage.nnz < LEAST_TESTED_ENTRIES or storage.shape != storage.shape[:1] * 2 or self.settings.borrowed:
             return False
         if storage.structure.symmetric or operation.prolog or not (expression.is_transposed and expression.operands):
             return False
@@ -126,7 +126,7 @@ class BlockKernels:
             schedule = records.recorded(self.target, self.storage, plain, columns)
             if schedule and schedule.is_atomic and self.settings.deterministic:
                 schedule = None
-        if schedule is None and self.may_turn(plain):
+        if schedule is None and self.gains_from_symmetry(plain):
             if self._is_symmetric is None:
                 self._is_symmetric = self.find_symmetry()
             if self._is_symmetric:

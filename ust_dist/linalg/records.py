@@ -7,6 +7,7 @@ from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 
+import numpy as np
 import xxhash
 
 from ust_dist import locks
@@ -16,7 +17,7 @@ from ust_dist.emit.product import Operation, Product
 from ust_dist.emit.schedules import Schedule, available
 from ust_dist.errors import Error
 from ust_dist.publish import write_atomically
-from ust_dist.tensor.storage import Storage
+from ust_dist.tensor.storage import VALUE_ARRAYS, Storage
 
 log = logging.getLogger("ust_dist")
 
@@ -26,15 +27,23 @@ def record_path(target: Target) -> Path:
     return cache_folder() / f"tuning-{xxhash.xxh3_64_hexdigest(f'{target.kind} {target.model}'.encode())}.json"
 
 
-def format_key(storage: Storage) -> str:
-    """The name under which a block's best format is recorded. Blocks that agree in all this are taken to be alike."""
+def _sizes(storage: Storage) -> str:
     sizes = ", ".join(f"{name} {array.dtype}[{len(array)}]" for name, array in sorted(storage.arrays.items()))
     return f"{storage.structure}; {storage.shape}; {storage.nnz}; {sizes}"
 
 
 def key(storage: Storage, operation: Operation, columns: int) -> str:
-    """The name under which the best schedule of a block's product is recorded."""
-    return f"{format_key(storage)}; {operation}; {columns}"
+    """The name of a product's schedule in the record. Blocks that agree in all this are taken to be alike."""
+    return f"{_sizes(storage)}; {operation}; {columns}"
+
+
+def format_key(storage: Storage) -> str:
+    """The name of a block's format in the record. It covers the pattern, since another might need far more padding."""
+    digest = xxhash.xxh3_64()
+    for name, array in sorted(storage.arrays.items()):
+        if name not in VALUE_ARRAYS:
+            digest.update(np.ascontiguousarray(array).data)
+    return f"{_sizes(storage)}; pattern {digest.hexdigest()}"
 
 
 @lru_cache(maxsize=4)
@@ -63,6 +72,11 @@ def _read(path: Path) -> dict[str, str]:
 
 def choice(target: Target, name: str) -> str | None:
     return _read(record_path(target)).get(name)
+
+
+def recorded_format(target: Target, storage: Storage) -> str | None:
+    record = _read(record_path(target))
+    return record.get(format_key(storage)) if record else None
 
 
 def recorded(target: Target, storage: Storage, operation: Operation, columns: int) -> Schedule | None:

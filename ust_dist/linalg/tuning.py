@@ -1,6 +1,7 @@
 """Times a block's formats and schedules on the real device. Only one whose result is right can win."""
 
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,6 +13,7 @@ from ust_dist.linalg import records
 from ust_dist.linalg.block import DeviceBlock, Operands
 from ust_dist.linalg.plan import Plan
 from ust_dist.linalg.trials import Trial, median_times, trial_of, winner
+from ust_dist.linalg.tuned_formats import repacked
 from ust_dist.shards.choice import alternatives
 from ust_dist.tensor.entries import WINDOW
 from ust_dist.tensor.parser import short_name
@@ -40,23 +42,37 @@ class TuningResult:
 def tune_format(block: DeviceBlock, operation: Operation, columns: int, deadline: float) -> tuple[DeviceBlock, float]:
     """Returns the block in the format whose product is the fastest, and the seconds of a product as it was given.
 
-    No format is packed after `deadline`. At most three copies of the block exist at a time.
+    At most three copies of the block are on the device at a time.
     """
-    worker = block.worker
     baseline = _default_trial(block, _TestProblem(block, operation, columns))
-    best, best_share, seconds = block, _FORMAT_MARGIN, baseline()
-    if time.monotonic() >= deadline:
-        return best, seconds
-    for storage in alternatives(block.storage.entries().canonical(), worker.device.kind):
-        if storage.structure != block.storage.structure:
-            other = DeviceBlock(worker, storage)
-            if trial := _TestProblem(other, operation, columns).trial(None):
-                times = median_times({"given": baseline, "other": trial}, _FINAL_ROUNDS)
-                if (share := times["other"] / times["given"]) < best_share:
-                    best, best_share, seconds = other, share, times["given"]
-        if time.monotonic() >= deadline:
-            break
+    best = block
+    best_share = _FORMAT_MARGIN
+    seconds = baseline()
+    for storage in _other_formats(block, deadline):
+        other = DeviceBlock(block.worker, storage)
+        if trial := _TestProblem(other, operation, columns).trial(None):
+            times = median_times({"given": baseline, "other": trial}, _FINAL_ROUNDS)
+            if (share := times["other"] / times["given"]) < best_share:
+                best = other
+                best_share = share
+                seconds = times["given"]
     return best, seconds
+
+
+def _other_formats(block: DeviceBlock, deadline: float) -> Iterator[Storage]:
+    """Yields the block in other formats until the deadline. The last winner comes first, and defends its place."""
+    device = block.worker.device
+    seen = {block.storage.structure}
+    if holder := repacked(device.target, block.storage):
+        seen.add(holder.structure)
+        yield holder
+    if time.monotonic() >= deadline:
+        return
+    for storage in alternatives(block.storage.entries().canonical(), device.kind):
+        if storage.structure not in seen:
+            yield storage
+        if time.monotonic() >= deadline:
+            return
 
 
 def _default_trial(block: DeviceBlock, problem: "_TestProblem") -> Trial:

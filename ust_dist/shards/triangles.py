@@ -14,8 +14,8 @@ LEAST_ENTRIES = 1 << 21
 """A smaller matrix comes from a cache, where a triangle's additions to y cost more than its bytes save."""
 _LEAST_BLOCKS = 6
 """In shorter rows the diagonal and the vectors take too large a share."""
-_LEAST_BANDS = 12
-"""Threads work a band's width apart, so the matrix must have so many bands."""
+_LEAST_BANDS = 24
+"""Threads work a band's width apart, so a matrix needs this many bands to keep 8 to 16 of them busy."""
 _LEAST_SHARE = 0.9
 
 

@@ -17,6 +17,8 @@ from ust_dist.tensor.levels import LevelArrays
 from ust_dist.tensor.types import VALUE_TYPES, Array, DType
 from ust_dist.threads import spans
 
+VALUE_ARRAYS = ("values", "codes", "narrow", *symmetry.IMAGE_ARRAYS)
+"""The arrays that hold values. The others hold the pattern."""
 _EDGE_ITEMS = 1 << 12
 
 

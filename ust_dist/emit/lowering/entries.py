@@ -7,11 +7,9 @@ from ust_dist.emit.product import Nest, Operation, Product
 from ust_dist.emit.steps import SCALAR
 from ust_dist.emit.walk import LevelPlace, LoopStyle, Walk
 from ust_dist.tensor.expressions import recover
-from ust_dist.tensor.storage import Storage
-from ust_dist.tensor.symmetry import IMAGE_ARRAYS
+from ust_dist.tensor.storage import VALUE_ARRAYS, Storage
 
 BLOCK = 256
-_VALUE_ARRAYS = ("values", "codes", "narrow", *IMAGE_ARRAYS)
 
 Visitor = Callable[[LevelPlace], None]
 
@@ -23,7 +21,7 @@ def stored_slots(storage: Storage, kind: str, *, with_values: bool) -> tuple[Pro
     """
     product = replace(Product.of(storage, Operation(SCALAR)).halves[0], table=0)
     if not with_values:
-        types = tuple(each for each in product.array_types if each[0] not in _VALUE_ARRAYS)
+        types = tuple(each for each in product.array_types if each[0] not in VALUE_ARRAYS)
         product = replace(product, structure=product.structure.with_plain_values(), array_types=types)
     nest = product.gathering or product.scattering
     return product, replace(nest, owned=nest.lead, tiles=()) if kind == "cpu" else nest

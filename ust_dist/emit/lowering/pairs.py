@@ -11,8 +11,8 @@ from ust_dist.emit.terms import Terms
 from ust_dist.emit.walk import LevelPlace, LoopStyle
 
 
-class _BlockRow:
-    """One row of blocks, with its sums."""
+class _Stream:
+    """One of the two rows of blocks, with its sums."""
 
     def __init__(self, terms: Terms, item: Expr, prefetch: int) -> None:
         walk = terms.walk
@@ -46,12 +46,12 @@ def sum_in_pairs(terms: Terms, task: Expr, prefetch: int, finish: Callable[[Leve
     half = b.index("half", (stop - start + 1) // 2)
     with b.loop("item", start, start + half) as item:
         partner = b.index("partner", ir.select(item + half < stop, item + half, item))
-        one, other = rows = [_BlockRow(terms, each, prefetch) for each in (item, partner)]
+        one, other = (_Stream(terms, each, prefetch) for each in (item, partner))
         common = b.index("common", ir.minimum(one.length, other.length))
         with b.loop("step", 0, common) as step:
-            for row in rows:
+            for row in (one, other):
                 row.add_block(step)
-        for row in rows:
+        for row in (one, other):
             with b.loop("step", common, row.length) as step:
                 row.add_block(step)
         finish(one.place, one.acc)
