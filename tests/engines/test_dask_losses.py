@@ -141,6 +141,12 @@ def test_spectral_elements_are_rebuilt_from_their_equation(client):
     factor *= 5
     from_written = H.rhs(written)
     product = H @ kept[0]
+
+    def noise(x, y, z):
+        return np.random.default_rng().random(x.shape)
+
+    random_vector = H.interpolate(noise)
+    random_operator = ud.sem.helmholtz(mesh, 2, noise, engine=client, device="cpu")
     victim = doom(client, after=5)
     assert_array_equal(ud.solve(H, kept[0]).x.gather(), ud.solve(alone, wanted[0]).x.gather())
     assert victim not in client.nthreads()
@@ -149,6 +155,9 @@ def test_spectral_elements_are_rebuilt_from_their_equation(client):
     for array in (written, from_written, product):
         with pytest.raises(ud.Error, match="DistArray, which cannot be rebuilt"):
             array.gather()
+    for call in (random_vector.gather, random_operator.mass):
+        with pytest.raises(ud.Error, match="now gives other values"):
+            call()
     assert_array_equal(H.matmul(kept[1], out=product).gather(), (alone @ wanted[1]).gather())
 
 

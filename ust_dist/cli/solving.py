@@ -60,7 +60,7 @@ RestartOption = Annotated[
     int, Option(help="The length of a cycle of GMRES."), Check(lambda n: SolveSettings(restart=n))
 ]
 DegreeOption = Annotated[
-    int | None, Option(min=1, help="Of chebyshev's polynomial (left out: 3), or of amg's smoother (2).")
+    int | None, Option(min=1, help="Of chebyshev's polynomial (left out: 3), or of amg's smoother (2; on elements 3).")
 ]
 CoordinatesOption = Annotated[
     Path | None, Option(help="For multigrid on elasticity: a row for each node, in A's order."), KeyRole.READS

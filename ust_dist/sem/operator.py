@@ -63,8 +63,13 @@ class Helmholtz(MatrixFree):
         return self._view.handle.engine.run(function, self._local_operator(), *arguments)
 
     def _array(self, function: Callable[[ElementOperator, *Arguments], Vector], *arguments: *Arguments) -> DistArray:
-        vector = self._run(function, *arguments)
-        self._view.handle.engine.keep_recipe(vector, function, self._local_operator(), *arguments)
+        engine = self._view.handle.engine
+        operator = self._local_operator()
+        if not engine.is_remote:
+            return DistArray(engine.run(function, operator, *arguments), self._view.place(0))
+        call: tuple[Any, ...] = (function, operator, *arguments)
+        vector, checksum = engine.run(ranks.with_checksum, *call)
+        engine.keep_recipe(vector, ranks.rebuild_vector, checksum, *call)
         return DistArray(vector, self._view.place(0))
 
     def _field(self, given: Any, what: str) -> Any:
@@ -176,7 +181,7 @@ def helmholtz(
     equation = Equation(mesh, int(order), *coefficients, dirichlet, float_type(dtype))
     workers = open_engine(engine)
     settings = WorkerSettings(device, checked=checked)
-    operator, empty = workers.run(ranks.build, workers.comm, equation, shards, settings)
+    operator, empty, checksum = workers.run(ranks.build, workers.comm, equation, shards, settings)
     workers.keep_recipe(empty, ranks.rebuild_empty, workers.comm, empty.info.cut.bounds[0], equation.dtype, settings)
-    workers.keep_recipe(operator, ranks.rebuild, empty, equation)
+    workers.keep_recipe(operator, ranks.rebuild, empty, equation, checksum)
     return Helmholtz(workers, operator, empty, files_among(mesh._file))

@@ -1,7 +1,9 @@
 """The rank-local functions that a Helmholtz handle runs on an engine. All are collective."""
 
+from collections.abc import Callable
+from itertools import pairwise
 from numbers import Number
-from operator import or_
+from operator import add, or_
 from pathlib import Path
 from typing import Any
 
@@ -9,12 +11,13 @@ import numpy as np
 
 from ust_dist import timing
 from ust_dist.comm.base import Comm
+from ust_dist.comm.calls import checksum
 from ust_dist.comm.failures import from_rank_0, raise_on_all_ranks
 from ust_dist.elements import paraview, paraview_files, tuning
 from ust_dist.elements.fields import evaluate_field
 from ust_dist.elements.operator import ElementOperator
 from ust_dist.elements.shard import Equation
-from ust_dist.errors import InputError
+from ust_dist.errors import ArrayLost, EngineError, InputError
 from ust_dist.linalg.csr import building
 from ust_dist.linalg.forms import Forms
 from ust_dist.linalg.layout import Layout
@@ -29,15 +32,18 @@ from ust_dist.shards.outputs import Output
 from ust_dist.shards.store import write_store
 from ust_dist.tensor.types import Array, DType
 
+_NOT_REPEATABLE = "cannot be rebuilt on other workers, since one of its functions now gives other values."
+
 
 def build(
     comm: Comm, equation: Equation, shards: int | None, settings: WorkerSettings
-) -> tuple[ElementOperator, Matrix]:
-    """The operator, and a tensor without entries that is divided alike."""
+) -> tuple[ElementOperator, Matrix, int]:
+    """The operator, a tensor without entries that is divided alike, and the operator's checksum."""
     comm.record_call(f"helmholtz({equation}, shards={shards}, {settings})")
     with timing.section(timing.LOADING, calls=1):
         operator = ElementOperator(Worker.open(comm, settings), equation, shards or comm.size)
-        return operator, Matrix(Forms(LocalShards.empty(operator.worker, operator.layouts[0], operator.dtype)))
+        empty = Matrix(Forms(LocalShards.empty(operator.worker, operator.layouts[0], operator.dtype)))
+        return operator, empty, operator_checksum(operator)
 
 
 def rebuild_empty(comm: Comm, bounds: tuple[int, ...], dtype: DType, settings: WorkerSettings) -> Matrix:
@@ -47,11 +53,48 @@ def rebuild_empty(comm: Comm, bounds: tuple[int, ...], dtype: DType, settings: W
     return Matrix(Forms(LocalShards.empty(Worker.open(comm, settings), layout, dtype)))
 
 
-def rebuild(empty: Matrix, equation: Equation) -> ElementOperator:
-    """The operator that `build` gave, with its shards on the ranks that now have those of the empty tensor."""
+def rebuild(empty: Matrix, equation: Equation, wanted: int) -> ElementOperator:
+    """The operator that `build` gave, with its shards on the ranks that now have those of the empty tensor.
+
+    `wanted` is its `operator_checksum`.
+    """
     empty.worker.comm.record_call(f"helmholtz({equation}) like {empty.name}")
     with timing.section(timing.LOADING, calls=1):
-        return ElementOperator(empty.worker, equation, empty.info.cut.shards, first_shard=empty.info.first_shard)
+        operator = ElementOperator(empty.worker, equation, empty.info.cut.shards, first_shard=empty.info.first_shard)
+    is_same = operator_checksum(operator) == wanted
+    with raise_on_all_ranks(empty.worker.comm):
+        if not is_same:
+            raise EngineError(f"The operator {_NOT_REPEATABLE} Make it again.")
+    return operator
+
+
+def with_checksum(function: Callable[..., Vector], *arguments: Any) -> tuple[Vector, int]:
+    vector = function(*arguments)
+    return vector, vector_checksum(vector)
+
+
+def rebuild_vector(wanted: int, function: Callable[..., Vector], *arguments: Any) -> Vector:
+    """The vector that a function of this module gave. `wanted` is its `vector_checksum`."""
+    vector = function(*arguments)
+    is_same = vector_checksum(vector) == wanted
+    with raise_on_all_ranks(vector.worker.comm):
+        if not is_same:
+            raise ArrayLost(f"A DistArray {_NOT_REPEATABLE} Compute the array again.")
+    return vector
+
+
+def vector_checksum(vector: Vector) -> int:
+    """A checksum of a vector that is divided as an operator is. It does not depend on the workers."""
+    layout = vector.layout
+    values = vector.download()
+    parts = zip(layout.shards, pairwise(layout.local_bounds), strict=True)
+    own = sum((2 * number + 1) * checksum(values[start:stop]) for number, (start, stop) in parts)
+    return vector.worker.comm.allreduce(own, add)
+
+
+def operator_checksum(operator: ElementOperator) -> int:
+    """That of the diagonal, which the geometry, both coefficients and the boundary all reach."""
+    return vector_checksum(operator.vector(operator.diagonal()))
 
 
 def _at_nodes(operator: ElementOperator, given: Any, what: str, wanted: Array) -> Array:

@@ -1,6 +1,7 @@
 """What can be found out about a matrix with a few products."""
 
 import math
+from operator import add
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,7 @@ _ROW_ROUNDINGS = 2
 """A row of n entries adds up to zero if its sum is within so many times sqrt(n) eps of its sum of magnitudes."""
 _CROWDING = 1.25
 """To a scaling, an element is as wide as its order to this power in even cells, as its points crowd at its faces."""
+_LEAKAGE_STEPS = 1 << 24
 _CUBE_LEAKAGE = 1.5
 """The leakage of a cube with a Dirichlet boundary, times its width."""
 
@@ -116,14 +118,14 @@ def leakage(matrix: AssembledOperator) -> float:
 
 
 def element_leakage(matrix: HighOrderOperator) -> float:
-    """Collective. As `leakage`, for elements that are taken to fill a cube. The diagonal is half of a row's size."""
-    diagonal = matrix.diagonal_vector()
-    assert diagonal is not None
-    workspace = Workspace(diagonal)
-    share = workspace.constant("reaction", matrix.reaction()) / (2 * workspace.adopt("diagonal", diagonal))
-    (total,) = workspace.scalars("total")
-    workspace.fuse("element_leakage", {total: Sum(SCALAR, select(share > 0, sqrt(cast(share, SCALAR)), 0))})()
-    by_reaction = float(workspace.read(total)[0]) / matrix.layouts[0].extent
+    """Collective. As `leakage`, for elements that are taken to fill a cube. The diagonal is half of a row's size.
+
+    It needs no kernel, which a node might be unable to compile. Its terms are whole numbers, so their order is free.
+    """
+    with raise_on_all_ranks(matrix.worker.comm), np.errstate(all="ignore"):
+        share = np.nan_to_num(matrix.reaction() / matrix.diagonal() / 2).clip(0, 1)
+        own = int((np.sqrt(share) * _LEAKAGE_STEPS).astype(np.int64).sum())
+    by_reaction = matrix.worker.comm.allreduce(own, add) / _LEAKAGE_STEPS / matrix.layouts[0].extent
     elements, order = matrix.discretisation
     width = math.cbrt(elements) * order**_CROWDING
     return math.hypot(by_reaction, _CUBE_LEAKAGE / width)

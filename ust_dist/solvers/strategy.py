@@ -52,6 +52,8 @@ _SLOWING_IF_STIFF = 8
 _STRONG_TRIAL = 48
 _STRONG_COST = 4
 """An iteration of a later stage takes about as long as so many of the first."""
+_ELEMENT_STRONG_COST = 9
+"""The same for p-multigrid, whose cycle has six products of the highest order."""
 _STRONG_PATIENCE = 300
 _LARGE_PATIENCE = 2000
 
@@ -113,6 +115,11 @@ class Strategy:
     @property
     def is_automatic(self) -> bool:
         return self._automatic is not None
+
+    @property
+    def later_cost(self) -> int:
+        """The iterations of the first stage that take as long as one of a later stage."""
+        return _ELEMENT_STRONG_COST if isinstance(self._matrix, HighOrderOperator) else _STRONG_COST
 
     def preconditioner(self, stage: int) -> LinearOperator:
         """That of a stage which has been reached."""
@@ -210,8 +217,8 @@ class Strategy:
         """That for the present stage, whose iteration moves so many values for each row. No count exceeds `most`."""
         matrix = self._matrix
         if course.stage:
-            is_small = isinstance(matrix, AssembledOperator) and matrix.local.nnz <= SMALL_ENTRIES
-            remaining = _STRONG_PATIENCE if is_small else _LARGE_PATIENCE
+            is_large = isinstance(matrix, AssembledOperator) and matrix.local.nnz > SMALL_ENTRIES
+            remaining = _LARGE_PATIENCE if is_large else _STRONG_PATIENCE
             return Patience(Trials(_STRONG_TRIAL, _STRONG_TRIAL, _STRONG_TRIAL), min(most, remaining), _SLOWING)
         rows = matrix.layouts[0].extent
         vector_bytes = rows * iteration_values * matrix.dtype.itemsize
@@ -287,7 +294,7 @@ class Reviewer:
     @property
     def promise(self) -> float:
         """The forecast, counted in iterations of the first stage."""
-        return min(self._remaining * (_STRONG_COST if self._course.stage else 1), _NEVER)
+        return min(self._remaining * (self._strategy.later_cost if self._course.stage else 1), _NEVER)
 
     def _is_worth_leaving(self) -> bool:
         has_next = self._strategy.next_stage(self._course) is not None
