@@ -8,8 +8,8 @@ import scipy.sparse as sp
 
 from ust_dist.comm.failures import raise_on_all_ranks
 from ust_dist.elements.numbering import Numbering
-from ust_dist.elements.quadrature import PAIRS
 from ust_dist.elements.shard import ElementShard, chunks
+from ust_dist.emit.helmholtz.form import PAIRS
 from ust_dist.linalg.csr.pattern import CsrMatrix, Distribution
 from ust_dist.linalg.csr.scipy_rows import Triplets, sum_of_triplets
 from ust_dist.linalg.layout import Layout

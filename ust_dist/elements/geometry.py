@@ -6,8 +6,9 @@ import numpy as np
 
 from ust_dist.elements.mesh import Mesh, deform_points, points_at
 from ust_dist.elements.numbering import Numbering
-from ust_dist.elements.quadrature import PAIRS, along, cube_weights, gll
+from ust_dist.elements.quadrature import along, cube_weights, gll
 from ust_dist.elements.trilinear import coefficients_of, tangents_of
+from ust_dist.emit.helmholtz.form import PAIRS
 from ust_dist.errors import InputError
 from ust_dist.tensor.types import Array
 

@@ -5,12 +5,11 @@ from numbers import Integral
 import numpy as np
 from numpy.polynomial.legendre import Legendre
 
+from ust_dist.emit.helmholtz.form import PAIRS
 from ust_dist.errors import InputError
 from ust_dist.tensor.types import Array
 
 MOST_ORDER = 15
-PAIRS = ((0, 0), (1, 1), (2, 2), (0, 1), (0, 2), (1, 2))
-"""The axes of the six geometric factors."""
 
 
 def gll(order: int) -> tuple[Array, Array, Array]:

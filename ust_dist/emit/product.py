@@ -101,9 +101,9 @@ class Product:
     mirroring: bool = False
     """Whether this is the half of a symmetric product that leaves the diagonal out."""
     reads_images: bool = False
-    """Whether a slot gives the value of its mirror image. Of a symmetric product, this is about its first half."""
+    """Whether the walk takes the value at (j, i) from the slot at (i, j). Under symmetry it applies to `halves[0]`."""
     lacks_diagonal: bool = False
-    """Whether it is symmetric, and has no entry on the diagonal."""
+    """Whether the format is symmetric and the block has no entry on the diagonal."""
 
     @classmethod
     def of(cls, storage: Storage, operation: Operation) -> Self:
@@ -128,7 +128,7 @@ class Product:
 
     @cached_property
     def reads_triangle_once(self) -> bool:
-        """Whether it is a triangle of dense blocks, whose entries and mirror images need no guards."""
+        """Whether the matrix is a triangle of dense blocks, whose entries and mirror images need no guards."""
         operation = self.operation
         if not (self.lacks_diagonal and operation.expression.operands) or operation.algebra or operation.prolog:
             return False
@@ -137,7 +137,7 @@ class Product:
 
     @cached_property
     def gathers_blocks(self) -> bool:
-        """Whether it gathers, and each item is a compressed row of dense blocks."""
+        """Whether the product gathers, and each item of its nest is a compressed row of dense blocks."""
         nest = self.gathering
         levels = self.structure.levels
         if nest is None or nest.located or self.structure.ndim != 2 or len(levels) != 4:

@@ -12,7 +12,6 @@ from ust_dist.emit.frontend import KernelCall
 from ust_dist.emit.lowering.asymmetry import WORD, hash_asymmetry
 from ust_dist.emit.lowering.entries import stored_slots
 from ust_dist.emit.product import Operation
-from ust_dist.emit.walk import extent_names
 from ust_dist.linalg import division
 from ust_dist.linalg.block_kernels import BlockKernels, BlockProduct, scaling_kernel
 from ust_dist.linalg.plan import Launch, Placeholder
@@ -52,11 +51,12 @@ def _sized(array: DenseOperand, size: int) -> DenseOperand:
 
 
 def _is_symmetric(worker: Worker, storage: Storage, arrays: Mapping[str, DeviceArray]) -> bool:
+    """Whether a square block equals its transpose, judged by a 64-bit hash. `arrays` are the block's on the device."""
     product, nest = stored_slots(storage, worker.device.kind, with_values=True)
-    tasks = division.items(product, storage, nest) * nest.tile_size
-    hashes = worker.device.zeros((tasks,), WORD)
-    arguments = {**arrays, **dict(zip(extent_names(2), storage.shape, strict=True)), "tasks": tasks, "hashes": hashes}
-    worker.launch(KernelCall(hash_asymmetry(product, nest), arguments), tasks, storage.slots)
+    sizes = division.walk_sizes(product, storage, nest)
+    hashes = worker.device.zeros((sizes["tasks"],), WORD)
+    call = KernelCall(hash_asymmetry(product, nest), {**arrays, **sizes, "hashes": hashes})
+    worker.launch(call, sizes["tasks"], storage.slots)
     return not worker.device.download(hashes).sum()
 
 
@@ -93,7 +93,7 @@ class DeviceBlock:
         self._connect_kernels()
 
     def _connect_kernels(self) -> None:
-        """Gives the kernels what they need of the device. None of it refers to this block, which holds them."""
+        """Gives `kernels` its two callbacks into the device. Neither refers to this block, so there is no cycle."""
         self.kernels.before_copying = self.host_values.refresh
         self.kernels.find_symmetry = partial(_is_symmetric, self.worker, self.storage, self._arrays)
 

@@ -20,7 +20,7 @@ Colouring = list[list[tuple[int, int]]]
 
 
 def colour_tasks(product: Product, storage: Storage, count: int, runs: Callable[[int], Array]) -> Colouring:
-    """Colours at most `count` tasks. `runs` gives the bounds of so many tasks with equal work.
+    """Colours at most `count` tasks. `runs` takes a number of tasks, and gives their bounds.
 
     Each colour sweeps y again. So where tasks overlap only their neighbours, as in a band, they are made as long as the
     band is wide, and two or three colours are enough.

@@ -8,6 +8,7 @@ import numpy as np
 
 from ust_dist.emit.product import Nest, Product
 from ust_dist.emit.schedules import AtomicChunks, Atomics, Chunks, Colours, Rows, Schedule, Tasks
+from ust_dist.emit.walk import extent_names
 from ust_dist.linalg.colouring import colour_tasks
 from ust_dist.tensor.grouping import offsets, runs
 from ust_dist.tensor.storage import Storage
@@ -58,6 +59,12 @@ def items(product: Product, storage: Storage, nest: Nest) -> int:
     return -(-rows // nest.tile_size) if nest.located else storage.positions(nest.lead)
 
 
+def walk_sizes(product: Product, storage: Storage, nest: Nest) -> dict[str, int]:
+    """The size arguments of a kernel that walks over a block's stored slots: its extents, `slots` and `tasks`."""
+    extents = dict(zip(extent_names(len(storage.shape)), storage.shape, strict=True))
+    return extents | {"slots": storage.slots, "tasks": items(product, storage, nest) * nest.tile_size}
+
+
 def row_runs(storage: Storage) -> dict[str, Array]:
     """For a format with plain rows, the arrays that say where each row's run of slots starts."""
     if storage.structure.levels[0].unique:
@@ -74,7 +81,7 @@ def _task_count(product: Product, storage: Storage, nest: Nest, least: int) -> i
 
 
 def _equal_runs(product: Product, storage: Storage, nest: Nest, tasks: int) -> Array:
-    """The bounds of so many runs of items with equal work. Rows count too, so that empty ones are shared out."""
+    """The bounds of `tasks` runs of items with equal work. Rows count too, so that empty ones are shared out."""
     count = items(product, storage, nest)
     if nest.located:
         return np.arange(tasks + 1) * count // tasks

@@ -105,12 +105,12 @@ def _on_block(evaluation: Evaluation, block: DeviceBlock, dense: Sequence[Device
     if storage.slots > storage.nnz:
         arrays.fill(worker, result, evaluation.result, 0)
     product, nest = stored_slots(storage, worker.device.kind, with_values=evaluation.reads_values)
-    tasks = division.items(product, storage, nest) * nest.tile_size
-    arguments = {**block.arrays, **dict(zip(extent_names(2), storage.shape, strict=True))}
+    sizes = division.walk_sizes(product, storage, nest)
+    arguments = {**block.arrays, **sizes}
     arguments |= {f"x{number}": array for number, array in enumerate(dense)}
-    arguments |= {"result": result, "tasks": tasks, "slots": storage.slots, "columns": columns}
+    arguments |= {"result": result, "columns": columns}
     call = KernelCall(evaluation_kernel(evaluation, product, nest), arguments | evaluation.function.arguments)
-    worker.launch(call, tasks, storage.slots * columns)
+    worker.launch(call, sizes["tasks"], storage.slots * columns)
     return block.with_values(result, evaluation.result)
 
 

@@ -93,7 +93,7 @@ def vector_checksum(vector: Vector) -> int:
 
 
 def operator_checksum(operator: ElementOperator) -> int:
-    """That of the diagonal, which the geometry, both coefficients and the boundary all reach."""
+    """A checksum of the operator's diagonal, which depends on the geometry, both coefficients and the boundary."""
     return vector_checksum(operator.vector(operator.diagonal()))
 
 

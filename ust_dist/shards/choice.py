@@ -110,12 +110,11 @@ class Choice:
 
 
 def alternatives(entries: Entries, target: str) -> Iterator[Storage]:
-    """Yields canonical entries in each of the formats that `auto` ranks highest, of those that hold them all."""
+    """Packs canonical entries in each format that `auto` ranks near the best, unless it would need a second part."""
     if len(entries) < _SMALL or len(entries.shape) != 2 or not plain_format(entries).levels[0].full:
         return
-    matrix = Analysis.of(entries)
-    costs = _Costs(matrix, TARGETS[target])
-    ranked = sorted(candidates(matrix, costs.target, costs.stray / costs.slot), key=costs.total)
+    costs = _Costs(Analysis.of(entries), TARGETS[target])
+    ranked = costs.ranked_candidates()
     for candidate in ranked:
         if costs.total(candidate) > _MOST_ALTERNATIVE_COST * costs.total(ranked[0]):
             return
@@ -137,7 +136,7 @@ def choose(
     `mark` gives the mask of a selection, and the number of entries in it.
     """
     costs = _Costs(matrix, TARGETS[target])
-    ranked = sorted(candidates(matrix, costs.target, costs.stray / costs.slot), key=costs.total)
+    ranked = costs.ranked_candidates()
     may_halve = split and not costs.target.gpu and not costs.value(ranked[0])[1]
     if may_halve and (triangle := triangle_of(ranked[0], matrix)):
         ranked.insert(0, triangle)
@@ -163,6 +162,10 @@ class _Costs:
         self.row = target.row + 24 * self.byte
         self.stray = self.entry + self.row / 3
         """An entry of a second part, with its share of a row there."""
+
+    def ranked_candidates(self) -> list[Candidate]:
+        """The formats that may suit the matrix, with the cheapest first."""
+        return sorted(candidates(self.matrix, self.target, self.stray / self.slot), key=self.total)
 
     def _value_cost(self, padded: bool) -> tuple[float, bool]:
         count = self.matrix.values

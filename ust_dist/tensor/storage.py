@@ -61,7 +61,7 @@ class Storage:
 
     @property
     def has_own_images(self) -> bool:
-        """Whether it stores one triangle, and apart from that the values of the other."""
+        """Whether a symmetric block stores `images` or `corrections`, since its two triangles differ in value."""
         return any(name in self.arrays for name in symmetry.IMAGE_ARRAYS)
 
     def with_value_array(self, values: Array, *, as_dictionary: bool, **images: Array) -> "Storage":

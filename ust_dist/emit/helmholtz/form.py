@@ -16,7 +16,8 @@ from ust_dist.emit.ir import INDEX, Expr, ExprLike, Load, cast
 from ust_dist.tensor.types import DType
 
 FACTORS = ("g11", "g22", "g33", "g12", "g13", "g23")
-_AXES = ((0, 0), (1, 1), (2, 2), (0, 1), (0, 2), (1, 2))
+PAIRS = ((0, 0), (1, 1), (2, 2), (0, 1), (0, 2), (1, 2))
+"""The axes of the six geometric factors."""
 _ROWS = ((0, 3, 4), (3, 1, 5), (4, 5, 2))
 
 
@@ -226,5 +227,5 @@ class ElementArguments:
             return self.factors(element, 0, point)
         normals, jacobian = trilinear.normals_at(self.b, column, 2, self.coordinate(k))
         weight = self.trilinear_weight(element, 0, point, jacobian)
-        products = (trilinear.dot(normals[left], normals[right]) for left, right in _AXES)
+        products = (trilinear.dot(normals[left], normals[right]) for left, right in PAIRS)
         return [self.b.let(name, weight * each) for name, each in zip(FACTORS, products, strict=True)]

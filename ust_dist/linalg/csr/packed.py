@@ -19,7 +19,6 @@ from ust_dist.emit.ir import Kernel
 from ust_dist.emit.lowering.coordinates import list_coordinates
 from ust_dist.emit.lowering.entries import stored_slots
 from ust_dist.emit.tracing import Function
-from ust_dist.emit.walk import extent_names
 from ust_dist.linalg import division
 from ust_dist.linalg.block import DeviceBlock
 from ust_dist.linalg.csr import arrays, ghosts, routes
@@ -55,7 +54,10 @@ def image_values(block: DeviceBlock) -> Values:
 
 
 def recomputed(blocks: Sequence[DeviceBlock], dtype: DType, compute: Callable[..., DeviceArray]) -> DeviceBlock:
-    """A block like some that are packed alike, with the values that `compute` gives for their `Values`."""
+    """A new block with the pattern that all `blocks` share, whose values `compute` gives from each block's `Values`.
+
+    If a block stores values for its lower triangle too, `compute` is called a second time for those.
+    """
     has_images = any(block.storage.has_own_images for block in blocks)
     images = compute(*map(image_values, blocks)) if has_images else None
     return blocks[0].with_values(compute(*map(slot_values, blocks)), dtype, images=images)
@@ -73,7 +75,7 @@ def converted(block: DeviceBlock, dtype: DType, function: Function | None = None
 
 
 def rounded(block: DeviceBlock, dtype: DType) -> DeviceBlock:
-    """The block in a narrower type, right only to about its precision. Corrections lie far below that."""
+    """The block in a narrower type, right only to about that type's precision. Its corrections are dropped."""
     if "corrections" not in block.arrays:
         return converted(block, dtype)
     return block.with_values(arrays.convert(block.worker, block.values, block.storage.dtype, dtype), dtype)
@@ -268,9 +270,8 @@ class Packing:
         storage = block.storage
         ndim = len(storage.shape)
         product, nest = stored_slots(storage, worker.device.kind, with_values=False)
-        tasks = division.items(product, storage, nest) * nest.tile_size
-        arguments = {**block.arrays, **dict(zip(extent_names(ndim), storage.shape, strict=True))}
-        arguments |= {"entry_rows": rows, "entry_columns": columns, "tasks": tasks, "slots": storage.slots}
+        sizes = division.walk_sizes(product, storage, nest)
+        arguments = {**block.arrays, **sizes, "entry_rows": rows, "entry_columns": columns}
         arguments |= {f"first{dimension}": 0 for dimension in range(ndim)}
         for axis, dimension in enumerate(self._shards.cut.dimensions):
             arguments[f"first{dimension}"] = shard.owned[axis].start
@@ -278,7 +279,7 @@ class Packing:
                 arguments[f"names{dimension}"] = worker.device.upload(names.astype(np.int64))
         listed = tuple(f"names{dimension}" in arguments for dimension in range(ndim))
         kernel = list_coordinates(product, nest, storage.structure.symmetric, listed, rows.dtype)
-        worker.launch(KernelCall(kernel, arguments), tasks, storage.slots)
+        worker.launch(KernelCall(kernel, arguments), sizes["tasks"], storage.slots)
 
 
 def internal_csr(local: LocalShards) -> CsrMatrix:
