@@ -23,7 +23,8 @@ def run_in_this_process(arguments, folder):
     command = ["ust-dist", *map(str, arguments)]
     log = logging.getLogger("ust_dist")
     with ExitStack() as stack:
-        stack.callback(signal.signal, signal.SIGTERM, signal.getsignal(signal.SIGTERM))
+        for number in (signal.SIGTERM, signal.SIGUSR1):
+            stack.callback(signal.signal, number, signal.getsignal(number))
         stack.callback(log.setLevel, log.level)
         log.setLevel(logging.WARNING)
         # Away from pytest's handlers, warnings go to standard error, as they do in a new process.

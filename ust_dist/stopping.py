@@ -23,8 +23,9 @@ def catching(
 ) -> Iterator[None]:
     """Within this, the signals only make `requested` true. Python lets the main thread alone catch them.
 
-    With `pass_on`, a SIGTERM that came too late to stop the work takes its usual course afterwards. `also` is
-    called with each signal.
+    A library call gives `pass_on`: a SIGTERM that came too late to stop the work takes its usual course afterwards.
+    Without it, SIGUSR1 is ignored afterwards, since it would kill a command that has only to report and end.
+    `also` is called with each signal.
     """
     global _catchers
     if threading.current_thread() is not threading.main_thread():
@@ -36,6 +37,8 @@ def catching(
         also(number)
 
     earlier = {number: signal.signal(number, note) for number in signals}
+    if not pass_on and earlier[signal.SIGUSR1] == signal.SIG_DFL:
+        earlier[signal.SIGUSR1] = signal.SIG_IGN
     _catchers += 1
     try:
         yield

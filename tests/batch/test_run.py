@@ -104,6 +104,21 @@ def test_no_step_is_begun_after_a_warning(tmp_path):
     assert process.returncode == 75 and not (tmp_path / "y.npy").exists()
 
 
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["run", "job.toml"],
+        ["partition", "gallery:poisson2d:5", "A.ust"],
+        ["solve", "gallery:poisson2d:5", "-o", "x.npy", "--checkpoint", "saved"],
+    ],
+    ids=lambda words: words[0],
+)
+def test_a_warning_does_not_kill_a_command_that_is_ending(python, tmp_path, words):
+    (tmp_path / "job.toml").write_text('[steps.partition]\ninput = "gallery:poisson2d:5"\nstore = "A.ust"')
+    program = "import atexit, signal; atexit.register(signal.raise_signal, signal.SIGUSR1); import ust_dist.__main__"
+    assert python("-c", program, *words, status=0).stdout
+
+
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGTERM, 75), (signal.SIGINT, 130)])
 @pytest.mark.slow
 def test_a_signal_to_a_runs_process_group_leaves_no_draft(tmp_path, unbroken, number, status):
