@@ -62,6 +62,7 @@ collect_ignore = [] if find_spec("dask_cuda") else ["engines/test_dask_cuda_argu
 
 def pytest_addoption(parser):
     parser.addoption("--effort", type=int, default=1, help="run so many times more cases of each property test")
+    parser.addoption("--rewrite-output", action="store_true", help="write the examples' output into the manual")
 
 
 def pytest_generate_tests(metafunc):
