@@ -13,7 +13,7 @@ export OMPI_ALLOW_RUN_AS_ROOT_CONFIRM := 1
 export OMPI_MCA_rmaps_base_oversubscribe := 1
 export PRTE_MCA_rmaps_default_mapping_policy := :oversubscribe
 
-.PHONY: help demo test test-stress test-wheel test-dask-cuda test-cupy test-petsc lint bench launcher
+.PHONY: help demo test test-stress test-wheel test-dask-cuda test-cupy test-petsc docs lint bench launcher
 .NOTPARALLEL:
 
 help:
@@ -24,6 +24,7 @@ help:
 	@echo "make test-dask-cuda    run a sample of the Dask tests with dask-cuda, and the oldest supported Dask"
 	@echo "make test-cupy         run GPU tests with the real CuPy and dask-cuda, over a stand-in for NVIDIA's driver"
 	@echo "make test-petsc        run the tests of the PETSc shell, with petsc4py from micromamba"
+	@echo "make docs    run the manual's examples, and build it as a site in build/site"
 	@echo "make lint    run ruff, mypy and import-linter"
 	@echo "make bench   time products on this machine's CPU, beside SciPy and MKL"
 	@echo "Each installs what it needs into $(VENV)."
@@ -35,7 +36,7 @@ demo: $(VENV)/.with-mpi launcher
 	$(VENV)/bin/ust-dist solve build/demo/A.ust --engine mpi --workers 2 -o build/demo/x.npy --overwrite
 
 test: $(VENV)/.with-test launcher
-	$(VENV)/bin/python -m pytest -n auto --maxprocesses 4 --dist worksteal -m "not slow" $(ARGS)
+	$(VENV)/bin/python -m pytest -n auto --maxprocesses 4 --dist worksteal -m "not slow and not manual" $(ARGS)
 
 # Slurm's tests mostly wait, so three processes keep two cores busy.
 test-stress: $(VENV)/.with-test launcher
@@ -72,6 +73,10 @@ $(VENV)/petsc/.ready: pyproject.toml | $(VENV)/bin/pip
 		python=3.11 petsc4py mpich mpi4py pip
 	$(VENV)/petsc/bin/python -m pip install --disable-pip-version-check --quiet --editable . pytest pytest-timeout
 	@touch $@
+
+docs: $(VENV)/.with-test $(VENV)/.with-docs launcher
+	$(VENV)/bin/python -m pytest -n auto --maxprocesses 4 --dist worksteal -m manual tests/manual $(ARGS)
+	$(VENV)/bin/mkdocs build
 
 # mypy reads the types of the optional libraries, which the test extra brings.
 lint: $(VENV)/.with-lint $(VENV)/.with-test

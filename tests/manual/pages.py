@@ -58,6 +58,6 @@ def _numbers_agree(shown: re.Match, printed: re.Match) -> bool:
         return max(abs(low), abs(high)) < 1e-12 or 0 < high <= 30 * low
     before = shown.string[: shown.start()]
     after = shown.string[shown.end() :]
-    if after.startswith(" iteration") or re.search(r"[iI]terations?[:=]? ?$", before):
+    if re.match(" (more )?iteration", after) or re.search(r"[iI]terations?[:=]? ?$", before):
         return high - low <= 1 + high / 10
     return low == high

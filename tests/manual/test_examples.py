@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 from itertools import pairwise
@@ -13,6 +14,8 @@ from tests.conftest import ROOT
 from tests.manual.pages import OUTPUT, PAGES, agrees, blocks
 
 SEPARATOR = "\f"
+# The real matrices that a page asks its reader to download.
+DOWNLOADS = {"tutorial.md": ["sherman3.mtx"]}
 
 
 def is_run(block):
@@ -71,6 +74,8 @@ def rewrite(page, outputs):
 )
 def test_examples(python, cli, tmp_path, request, page):
     page_blocks = blocks(page)
+    for name in DOWNLOADS.get(page.name, ()):
+        shutil.copy(request.getfixturevalue("data") / "matrices" / name, tmp_path)
     printed = run_page(python, cli, tmp_path, page_blocks)
     outputs = [(block, printed[example]) for example, block in pairwise(page_blocks) if block.title == OUTPUT]
     stale = [(block, text) for block, text in outputs if not agrees(block.text, text)]
