@@ -48,8 +48,8 @@ class AssembledOperator(LinearOperator):
         self._transposed = transposed
         self._conjugate = conjugate and self.dtype.kind == "c"
 
-    def product(self, x: Vector, y: Vector, *, adjoint: bool = False, beta: int = 0) -> Multiplication:
-        return Multiplication(self.local.plan(self._operation(x, adjoint), x.columns), x, y, beta)
+    def product(self, x: Vector, y: Vector, *, adjoint: bool = False) -> Multiplication:
+        return Multiplication(self.local.plan(self._operation(x, adjoint), x.columns), x, y)
 
     def product_with_dot(self, x: Vector, y: Vector) -> Multiplication:
         if self.worker.device.kind != "cpu" or x.columns != 1 or self.batches:

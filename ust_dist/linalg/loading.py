@@ -1,7 +1,6 @@
 """Makes a rank's part of a tensor from a source, and gives it new values from one. All is collective."""
 
 import logging
-from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from numbers import Integral
@@ -142,16 +141,6 @@ def _from_origin(worker: Worker, origin: Origin) -> Matrix:
 def _loaded(local: LocalShards, origin: Origin | None = None) -> Matrix:
     timing.add_bytes(timing.LOADING, local.nbytes)
     return Matrix(Forms(local), origin)
-
-
-def adopt(
-    comm: Comm, cut: Cut, first_shard: tuple[int, ...], shards: Mapping[int, Shard], settings: WorkerSettings
-) -> Matrix:
-    """Takes shards that Dask has built, and still refers to."""
-    with timing.section(timing.LOADING, calls=1):
-        local = LocalShards(Worker.open(comm, settings), cut, first_shard, shards.values())
-        local.shared = True
-        return _loaded(local)
 
 
 def load_whole(worker: Worker, storage: Storage) -> Matrix:

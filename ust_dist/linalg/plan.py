@@ -87,7 +87,7 @@ class Copy(Action):
 
 
 class TransferStart(Action):
-    """The start of a halo exchange or of a reduction. Its `kind` is timing.HALOS or timing.SUMS."""
+    """The start of a transfer, such as a halo exchange or a reduction. It counts in the timings under its `kind`."""
 
     def __init__(self, transfer: Transfer, kind: str) -> None:
         self.transfer = transfer
@@ -101,10 +101,9 @@ class TransferStart(Action):
 
 
 class TransferWait(Action):
-    """The wait for the end of a halo exchange or of a reduction."""
+    """The wait for the end of a transfer."""
 
     def __init__(self, transfer: Transfer, kind: str) -> None:
-        self.transfer = transfer
         self.kind = kind
         self.needs_host = transfer.needs_host
         self.run = transfer.wait

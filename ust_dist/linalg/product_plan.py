@@ -135,8 +135,7 @@ class ProductPlan(Plan):
 class Multiplication(Action):
     """A product plan with its vectors, as one action. A step that follows it can take x . A x from `dots`."""
 
-    def __init__(self, plan: ProductPlan, x: Vector, y: Vector, beta: int = 0) -> None:
-        self.plan = plan
+    def __init__(self, plan: ProductPlan, x: Vector, y: Vector) -> None:
         self.dots = plan.dots
         self.needs_host = plan.needs_host
-        self.run = partial(plan.multiply, x, y, 1, beta)
+        self.run = partial(plan.multiply, x, y)

@@ -64,7 +64,8 @@ class Items(NamedTuple):
 
     keys: Array | None
     columns: Array
-    origins: Array | None
+    origins: Array
+    """None before the first pass, when each item is still in its first place."""
 
 
 @kernel
@@ -79,8 +80,7 @@ def place_digits(parts: Parts, keys: Array, digit: Digit, counts: Array, starts:
                 counts[part * digit.values + value] = before + 1
                 place = starts[value] + before
                 new.columns[place] = old.columns[item]
-                if new.origins is not None:
-                    new.origins[place] = item if old.origins is None else old.origins[item]
+                new.origins[place] = item if old.origins is None else old.origins[item]
                 if new.keys is not None:
                     new.keys[place] = key
 

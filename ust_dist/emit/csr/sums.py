@@ -128,5 +128,5 @@ def count_differences(parts: Parts, left: Array, right: Array, compared: Array, 
     for part in parallel(parts.number):
         count = 0
         for item in items_of(parts, part):
-            count += (compared is None or compared[item] >= 0) and differ(left[item], right[item])
+            count += compared[item] >= 0 and differ(left[item], right[item])
         counts[part] = count

@@ -158,10 +158,8 @@ def parts_of(worker: Worker, items: int) -> Parts:
     return Parts(1 + items // (ELEMENTS_PER_THREAD if worker.device.kind == "cpu" else _GPU_PART), items)
 
 
-def count_differences(
-    worker: Worker, left: DeviceArray, right: DeviceArray, compared: DeviceArray | None = None
-) -> int:
-    """In how many places two arrays of one type have different bits. Places that are marked negative are left out."""
+def count_differences(worker: Worker, left: DeviceArray, right: DeviceArray, compared: DeviceArray) -> int:
+    """Counts the places where two arrays have different bits. Those with a negative `compared` are left out."""
     parts = parts_of(worker, length(left))
     counts = worker.device.empty((parts.number,), INDEX)
     worker.launch(sums.count_differences(parts, left, right, compared, counts), parts.number, parts.items)

@@ -99,7 +99,7 @@ class Pattern:
     crd: DeviceArray
     nnz: int
     """Of all ranks."""
-    packings: list["KnownPacking"] = field(default_factory=list)
+    packings: list[KnownPacking] = field(default_factory=list)
     """The formats in which tensors with this pattern have been packed."""
 
     @classmethod
