@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, fields, replace
 from typing import Any, Literal, Union
 
 import numpy as np
@@ -12,6 +13,7 @@ from ust_dist.tensor.types import DType
 
 INDEX = np.dtype(np.int64)
 BOOL = np.dtype(bool)
+WORD = np.dtype(np.uint64)
 
 ExprLike = Union["Expr", int, float]
 
@@ -360,6 +362,22 @@ def binary(operator: str, left: ExprLike, right: ExprLike) -> Expr:
             return Binary(dtype, operator, cast(left, dtype), cast(right, np.finfo(dtype).dtype))
     result = dtype if operator in ("+", "-", "*", "/", "%", ">>") else BOOL
     return Binary(result, operator, cast(left, dtype), cast(right, dtype))
+
+
+def rewrite(expr: Expr, rule: Callable[[Expr], Expr | None]) -> Expr:
+    """Replaces each outermost part of an expression for which the rule gives something."""
+    if (replacement := rule(expr)) is not None:
+        return replacement
+    if isinstance(expr, Call):
+        return replace(expr, arguments=tuple(rewrite(argument, rule) for argument in expr.arguments))
+    parts = {each.name: getattr(expr, each.name) for each in fields(expr)}
+    new: dict[str, Any] = {name: rewrite(part, rule) for name, part in parts.items() if isinstance(part, Expr)}
+    return replace(expr, **new)
+
+
+def substitute(expr: Expr, values: Mapping[Var, Expr]) -> Expr:
+    """Puts values in the place of some variables."""
+    return rewrite(expr, lambda part: values.get(part) if isinstance(part, Var) else None)
 
 
 def _fold_constants(operator: str, left: Expr, right: Expr) -> Expr | None:

@@ -8,7 +8,7 @@ import numpy as np
 
 from ust_dist.emit import ir
 from ust_dist.emit.builder import Builder
-from ust_dist.emit.ir import INDEX, Expr
+from ust_dist.emit.ir import INDEX, WORD, Expr
 from ust_dist.emit.tracing import Function
 from ust_dist.tensor.types import DType, wide
 
@@ -145,11 +145,10 @@ def split_mix(b: Builder, seed: Expr) -> Expr:
 @lru_cache
 def noise() -> ir.Kernel:
     """Returns the kernel that gives SplitMix64 of 4 (first + i) + stream + 1, as a float from -1 to 1."""
-    word = np.dtype(np.uint64)
     b = Builder(_BLOCK)
     with _each_element(b) as i:
         seed = (b.scalar("first") + i) * 4 + b.scalar("stream") + 1
-        odd = ir.cast(ir.Binary(word, "|", split_mix(b, ir.cast(seed, word)), ir.lift(1, word)), INDEX)
+        odd = ir.cast(ir.Binary(WORD, "|", split_mix(b, ir.cast(seed, WORD)), ir.lift(1, WORD)), INDEX)
         b.assign(b.array("y", np.dtype(float))[i], ir.cast(odd, np.dtype(float)) * 2.0**-63)
     return b.finish("noise", "y = random numbers from -1 to 1, each of which depends on its row alone")
 

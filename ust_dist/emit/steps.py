@@ -70,6 +70,7 @@ def sqrt(value: Expr) -> Expr:
 
 
 def nodes(expr: object) -> Iterator[Expr]:
+    """Yields an expression, or those in a tuple, with all their parts. Anything else yields nothing."""
     if isinstance(expr, tuple):
         for part in expr:
             yield from nodes(part)

@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -53,31 +54,19 @@ class Function:
     def __call__(self, *arguments: Expr) -> Expr:
         """The body with `arguments` put in. They may be repeated, so they should be cheap."""
         given = {name: ir.cast(value, name.dtype) for name, value in zip(self.parameters, arguments, strict=True)}
-        result: Expr = _with_leaves(self.body, lambda leaf: given.get(leaf, leaf) if isinstance(leaf, ir.Var) else leaf)
-        return result
-
-
-def _with_leaves(node: Any, replacement: Callable[[ir.Var | ir.Const], Expr]) -> Any:
-    """An expression, or a tuple of them, in which each variable and each number is replaced."""
-    if isinstance(node, tuple):
-        return tuple(_with_leaves(part, replacement) for part in node)
-    if isinstance(node, ir.Var | ir.Const):
-        return replacement(node)
-    if not isinstance(node, Expr):
-        return node
-    return replace(node, **{each.name: _with_leaves(getattr(node, each.name), replacement) for each in fields(node)})
+        return ir.substitute(self.body, given)
 
 
 def _with_constants(parameters: tuple[ir.Var, ...], body: Expr, role: str) -> Function:
     """Turns the numbers in a body into constants, so that a new value needs no new kernel."""
     constants: dict[ir.Const, ir.Var] = {}
 
-    def named(leaf: ir.Var | ir.Const) -> Expr:
-        if isinstance(leaf, ir.Var) or leaf.value in _LITERALS:
-            return leaf
-        return constants.setdefault(leaf, ir.Var(leaf.dtype, f"{role}_constant{len(constants)}"))
+    def named(part: Expr) -> Expr | None:
+        if not isinstance(part, ir.Const) or part.value in _LITERALS:
+            return None
+        return constants.setdefault(part, ir.Var(part.dtype, f"{role}_constant{len(constants)}"))
 
-    body = _with_leaves(body, named)
+    body = ir.rewrite(body, named)
     return Function(parameters, body, tuple(constants.values()), tuple(number.value for number in constants))
 
 
@@ -110,6 +99,12 @@ def trace(function: Callable[..., Any], dtypes: Sequence[DType], role: str) -> F
         name = getattr(function, "__name__", type(function).__name__)
         raise InputError(f"The {role} ({name}) cannot be turned into a kernel: {error}. {ALLOWED}") from error
     return _with_constants(parameters, body, role)
+
+
+@lru_cache(maxsize=256)
+def trace_cached(function: Callable[..., Any], dtypes: tuple[DType, ...], role: str) -> Function:
+    """As `trace`, for the package's own functions. A user's may read variables that change between calls."""
+    return trace(function, dtypes, role)
 
 
 class _Branch(BaseException):

@@ -4,8 +4,8 @@ Left to themselves, compilers take the vector width from the narrowest type in a
 would make the arithmetic narrow too. Lanes never meet, so the result has the same bits at any width.
 """
 
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import fields, replace
+from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -48,20 +48,6 @@ def _is_plain_load(expr: ir.Expr) -> bool:
     return not isinstance(expr, ir.Cast) or expr.value.dtype == np.float32
 
 
-def _rewrite(expr: ir.Expr, rule: Callable[[ir.Expr], ir.Expr | None]) -> ir.Expr:
-    """Replaces each outermost part for which the rule gives something."""
-    if (replacement := rule(expr)) is not None:
-        return replacement
-    if isinstance(expr, ir.Call):
-        return replace(expr, arguments=tuple(_rewrite(argument, rule) for argument in expr.arguments))
-    parts = {f.name: getattr(expr, f.name) for f in fields(expr)}
-    return replace(expr, **{name: _rewrite(e, rule) for name, e in parts.items() if isinstance(e, ir.Expr)})  # type: ignore[arg-type]
-
-
-def _substitute(expr: ir.Expr, values: Mapping[ir.Expr, ir.Expr]) -> ir.Expr:
-    return _rewrite(expr, lambda part: values.get(part) if isinstance(part, ir.Var) else None)
-
-
 class _VectorPrinter:
     """A printer of a loop's body in vector types.
 
@@ -75,7 +61,7 @@ class _VectorPrinter:
         self.vector = f"{type_name(dtype)}_x{lanes}"
         self.rising = {variable}
         self.vectors = set[ir.Var]()
-        self.in_lane: dict[ir.Expr, ir.Expr] = {variable: variable + _LANE}
+        self.in_lane: dict[ir.Var, ir.Expr] = {variable: variable + _LANE}
         self.gathers: list[str] = []
         self.gathered = 0
 
@@ -104,7 +90,7 @@ class _VectorPrinter:
         yield line
 
     def varies(self, expr: ir.Expr) -> bool:
-        return _substitute(expr, dict.fromkeys([*self.in_lane, *self.vectors], _LANE)) != expr
+        return ir.substitute(expr, dict.fromkeys([*self.in_lane, *self.vectors], _LANE)) != expr
 
     def rises(self, expr: ir.Expr) -> bool:
         match expr:
@@ -116,9 +102,9 @@ class _VectorPrinter:
 
     def scalar(self, expr: ir.Expr) -> ir.Expr:
         """Returns an expression as lane l sees it."""
-        if _substitute(expr, dict.fromkeys(self.vectors, _LANE)) != expr:
+        if ir.substitute(expr, dict.fromkeys(self.vectors, _LANE)) != expr:
             raise _NoVectorForm
-        return _substitute(_rewrite(expr, self.from_word), self.in_lane)
+        return ir.substitute(ir.rewrite(expr, self.from_word), self.in_lane)
 
     def from_word(self, expr: ir.Expr) -> ir.Expr | None:
         """Takes a lane's narrow index out of a word that holds those of several lanes, since loads limit a gather."""

@@ -1,9 +1,9 @@
 """Checks the rules of the kernel IR that a compiler would not, or that only some of the compilers would."""
 
-from collections.abc import Iterable, Iterator
-from dataclasses import fields
+from collections.abc import Iterable
 
 from ust_dist.emit import ir
+from ust_dist.emit.steps import nodes
 
 _RESERVED = frozenset(
     {"auto", "case", "char", "const", "default", "delete", "double", "float", "int", "long", "new", "operator"}
@@ -76,18 +76,9 @@ def _verify_loop(loop: ir.Loop, scope: Scope, in_parallel: bool) -> None:
 def _verify_value(value: ir.Expr, scope: Scope, target: ir.Expr | None = None) -> None:
     if target is not None and value.dtype != target.dtype:
         raise InvalidKernel(f"a value of {value.dtype} is given to one of {target.dtype}")
-    for part in _parts(value):
+    for part in nodes(value):
         name = part.name if isinstance(part, ir.Var) else part.buffer.name if isinstance(part, ir.Load) else None
         if name is not None and name not in scope:
             raise InvalidKernel(f"{name} is used where it is not declared")
         if isinstance(part, ir.Load) and part.index.dtype.kind not in "iu":
             raise InvalidKernel(f"{name} has an index of {part.index.dtype}")
-
-
-def _parts(node: object) -> Iterator[ir.Expr]:
-    if isinstance(node, ir.Expr):
-        yield node
-        node = tuple(getattr(node, each.name) for each in fields(node))
-    if isinstance(node, tuple):
-        for each in node:
-            yield from _parts(each)

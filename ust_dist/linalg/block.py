@@ -9,7 +9,8 @@ import numpy as np
 
 from ust_dist.devices.base import Device, DeviceArray, Gpu
 from ust_dist.emit.frontend import KernelCall
-from ust_dist.emit.lowering.asymmetry import WORD, hash_asymmetry
+from ust_dist.emit.ir import WORD
+from ust_dist.emit.lowering.asymmetry import hash_asymmetry
 from ust_dist.emit.lowering.entries import stored_slots
 from ust_dist.emit.product import Operation
 from ust_dist.linalg import division

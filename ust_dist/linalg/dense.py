@@ -5,7 +5,6 @@ Only `inner_products` sends messages. A repeated call with the same shapes binds
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
 from itertools import pairwise
 from typing import Any
 
@@ -19,7 +18,7 @@ from ust_dist.emit import blocks, moves
 from ust_dist.emit.blocks import Columns, InnerProducts, Tile, Tiling
 from ust_dist.emit.frontend import KernelCall
 from ust_dist.emit.ir import INDEX
-from ust_dist.emit.tracing import Function, trace
+from ust_dist.emit.tracing import trace_cached
 from ust_dist.linalg.layout import Layout
 from ust_dist.linalg.plan import Placeholder, Plan
 from ust_dist.linalg.vector import RowOrder, Vector
@@ -219,15 +218,10 @@ def join_columns(parts: Sequence[Block], dtype: DType | None = None) -> Vector:
     return result
 
 
-@lru_cache
-def _traced(function: Callable[..., Any], role: str, *dtypes: DType) -> Function:
-    return trace(function, dtypes, role)
-
-
 def reduce_rows(block: Vector, term: Callable[[Any], Any], join: np.ufunc, dtype: DType) -> Vector:
     """For each row of a block that has columns, the terms of its elements joined. They are computed in `dtype`."""
-    traced = _traced(term, "term", np.result_type(wide(block.dtype), dtype))
-    joining = _traced(join, "join", traced.body.dtype, traced.body.dtype)
+    traced = trace_cached(term, (np.result_type(wide(block.dtype), dtype),), "term")
+    joining = trace_cached(join, (traced.body.dtype, traced.body.dtype), "join")
     result = Vector.empty(block.worker, block.layout, dtype).ordered_as(block.order)
     rows = block.shape[0]
     call = blocks.reduce_rows(rows, columns_of(block), traced, joining, result)
@@ -245,7 +239,7 @@ def _is_less(value: Any, best: Any) -> Any:
 
 def locate_extremes(block: Vector, join: np.ufunc) -> Vector:
     """For each row the column of its first np.maximum or np.minimum. As in NumPy, NaN comes before all numbers."""
-    precedes = _traced(_is_greater if join is np.maximum else _is_less, "comparison", block.dtype, block.dtype)
+    precedes = trace_cached(_is_greater if join is np.maximum else _is_less, (block.dtype, block.dtype), "comparison")
     result = Vector.empty(block.worker, block.layout, INDEX).ordered_as(block.order)
     rows = block.shape[0]
     call = blocks.locate_extremes(rows, columns_of(block), precedes, result)

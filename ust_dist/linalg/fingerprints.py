@@ -44,7 +44,7 @@ def _mixing(dtype: DType) -> Function:
     """The high half is added into the low one, or the sign bits of two elements would cancel."""
 
     def mixed(part: ir.Expr) -> ir.Expr:
-        bits = ir.cast(ir.Call(np.dtype(np.uint64), "bits", (ir.cast(part, np.dtype(float)) + 0,)), _WORD)
+        bits = ir.cast(ir.Call(ir.WORD, "bits", (ir.cast(part, np.dtype(float)) + 0,)), _WORD)
         return bits + ir.binary(">>", bits, 32)
 
     value = ir.Var(wide(dtype), "argument0")

@@ -1,5 +1,6 @@
 """How a dimension is divided among shards, and the shards among workers."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -70,6 +71,12 @@ class Layout:
         """The bounds of this rank's shards within its part."""
         first, last = self.first_shard[self.rank : self.rank + 2]
         return tuple(bound - self.local.start for bound in self.bounds[first : last + 1])
+
+
+def layouts_of(bounds: Sequence[tuple[int, ...]], first_shard: tuple[int, ...], rank: int) -> tuple[Layout, Layout]:
+    """The layouts of a cut's rows and columns. Equal ones are one object, which warm calls compare by identity."""
+    rows, columns = (Layout(each, first_shard, rank) for each in bounds)
+    return rows, rows if columns == rows else columns
 
 
 @dataclass(frozen=True, eq=False)

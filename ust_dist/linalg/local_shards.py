@@ -18,7 +18,7 @@ from ust_dist.errors import DeviceError
 from ust_dist.linalg.block import DeviceBlock, Operands
 from ust_dist.linalg.gpu_updating import GpuPlaces, GpuRows
 from ust_dist.linalg.halo import GhostAccumulate, GhostUpdate, Halo
-from ust_dist.linalg.layout import Layout
+from ust_dist.linalg.layout import Layout, layouts_of
 from ust_dist.linalg.pages import first_touched
 from ust_dist.linalg.permutation import Permutation
 from ust_dist.linalg.plan import Placeholder, Plan
@@ -45,8 +45,7 @@ class LocalShards:
         comm = worker.comm
         self.worker = worker
         self.cut = cut
-        rows, columns = (Layout(bounds, first_shard, comm.rank) for bounds in cut.bounds)
-        self.layouts = (rows, rows if columns == rows else columns)
+        self.layouts = layouts_of(cut.bounds, first_shard, comm.rank)
         self.lock = threading.RLock()
         """Held by whoever runs a plan, since a plan has one set of buffers and arguments."""
         self.shared = False

@@ -13,7 +13,7 @@ from ust_dist.comm.base import Comm
 from ust_dist.comm.failures import raise_on_all_ranks
 from ust_dist.linalg.csr.pattern import CsrMatrix, Distribution, Pattern
 from ust_dist.linalg.forms import Forms
-from ust_dist.linalg.layout import Layout
+from ust_dist.linalg.layout import Layout, layouts_of
 from ust_dist.linalg.local_shards import LocalShards
 from ust_dist.linalg.matrix import Matrix, TensorInfo
 from ust_dist.linalg.rank_local import RankLocal
@@ -89,8 +89,7 @@ class _CsrParcel:
         info = self.info
         worker = Worker.open(comm, info.settings, announce=False)
         first_shard = _widened(info.first_shard, old_ranks)
-        rows, columns = (Layout(bounds, first_shard, comm.rank) for bounds in info.cut.bounds)
-        distribution = Distribution(info.cut.shape, (rows, rows if columns == rows else columns))
+        distribution = Distribution(info.cut.shape, layouts_of(info.cut.bounds, first_shard, comm.rank))
         with raise_on_all_ranks(comm):
             pos, crd, values = map(worker.device.upload, (self.pos, self.crd, self.values))
         pattern = Pattern(worker, distribution, pos, crd, info.nnz)

@@ -10,7 +10,7 @@ from ust_dist.comm.failures import raise_on_all_ranks
 from ust_dist.linalg.csr import building
 from ust_dist.linalg.csr.pattern import CsrMatrix, Distribution, Pattern
 from ust_dist.linalg.forms import Forms
-from ust_dist.linalg.layout import Layout
+from ust_dist.linalg.layout import Layout, layouts_of
 from ust_dist.linalg.local_shards import LocalShards
 from ust_dist.linalg.matrix import Matrix
 from ust_dist.linalg.permutation import redivided
@@ -41,8 +41,7 @@ def rebalanced(matrix: Matrix) -> Matrix:
         if isinstance(entries, LocalShards):
             return Matrix(Forms(_with_shards_at(entries, first_shard)), info.origin, info.rewrites)
         old = entries.pattern.distribution
-        rows, columns = (replace(layout, first_shard=first_shard) for layout in old.layouts)
-        layouts = (rows, rows if columns == rows else columns)
+        layouts = layouts_of([layout.bounds for layout in old.layouts], first_shard, comm.rank)
         return Matrix(Forms(_with_rows_at(entries, Distribution(old.shape, layouts))))
 
 

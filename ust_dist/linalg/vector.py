@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any, Protocol, Self
 
 import numpy as np
@@ -13,7 +12,7 @@ from ust_dist.comm.failures import raise_on_all_ranks
 from ust_dist.devices.base import Device, DeviceArray
 from ust_dist.devices.dlpack import is_gpu_array
 from ust_dist.emit import moves
-from ust_dist.emit.tracing import Function, trace
+from ust_dist.emit.tracing import Function, trace_cached
 from ust_dist.linalg.layout import Layout
 from ust_dist.linalg.links import gather_rows
 from ust_dist.linalg.plan import Placeholder, Plan
@@ -158,7 +157,7 @@ class Vector(RankLocal):
 
     def mapped(self, function: Callable[[Any], Any], dtype: DType) -> Self:
         """A new vector that holds one of our own functions of each element."""
-        return self.like(dtype).assign(self, _traced(function, self.dtype))
+        return self.like(dtype).assign(self, trace_cached(function, (self.dtype,), "function"))
 
     def ordered_as(self, order: RowOrder | None) -> Self:
         """Says what order the rows are in. Nothing moves."""
@@ -259,11 +258,6 @@ class Vector(RankLocal):
         device.copy(whole[own.start : own.stop], self.in_order(None).array)
         gather_rows(worker, whole, self.layout.rank_bounds)
         return device.export(whole, self.dtype)
-
-
-@lru_cache
-def _traced(function: Callable[[Any], Any], dtype: DType) -> Function:
-    return trace(function, [dtype], "function")
 
 
 def _bind_assignment(worker: Worker, source: DType | None, target: DType, function: Function | None, size: int) -> Plan:

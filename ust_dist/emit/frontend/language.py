@@ -18,7 +18,6 @@ from ust_dist.tensor.types import DType
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-WORD = np.dtype(np.uint64)
 INLINED: set[Callable[..., Any]] = set()
 
 
@@ -68,7 +67,7 @@ def magnitude(value: Any) -> Any:
 
 def bit(place: Any) -> Any:
     """A 64-bit word in which only one bit is set."""
-    return ir.Binary(WORD, "<<", ir.Cast(WORD, ir.lift(1)), ir.lift(place))
+    return ir.Binary(ir.WORD, "<<", ir.Cast(ir.WORD, ir.lift(1)), ir.lift(place))
 
 
 def lowest_bit(word: Any) -> Any:

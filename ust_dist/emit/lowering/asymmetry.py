@@ -6,13 +6,11 @@ import numpy as np
 
 from ust_dist.emit import ir
 from ust_dist.emit.builder import Builder
-from ust_dist.emit.ir import Expr
+from ust_dist.emit.ir import WORD, Expr
 from ust_dist.emit.lowering.entries import BLOCK, each_entry, each_row
 from ust_dist.emit.moves import split_mix
 from ust_dist.emit.product import Nest, Product
 from ust_dist.emit.walk import LevelPlace, Walk
-
-WORD = np.dtype(np.uint64)
 
 
 def _words(value: Expr) -> list[Expr]:

@@ -11,7 +11,6 @@ from ust_dist.emit import ir
 from ust_dist.emit.csr import coordinates, products
 from ust_dist.emit.csr.common import Csr
 from ust_dist.emit.csr.products import GROUP_COLUMNS, Accumulator, Factors, Marks, Merger
-from ust_dist.emit.frontend.language import WORD
 from ust_dist.emit.semirings import Algebra
 from ust_dist.linalg.csr import arrays
 from ust_dist.linalg.csr.ghosts import GhostRows, ghost_rows, references
@@ -86,7 +85,7 @@ def _factors(
             width = _padded(operands.columns)
             size = width * device.threads
             sums = arrays.full(worker, size, dtype, identity.value) if algebra else device.zeros((size,), dtype)
-            bitmaps = (device.zeros((size // columns,), WORD) for columns in (64, GROUP_COLUMNS))
+            bitmaps = (device.zeros((size // columns,), ir.WORD) for columns in (64, GROUP_COLUMNS))
             dense = Accumulator(operands.columns.start, width, sums, *bitmaps)
     return Factors(Csr(a.pos, operands.index, values[0]), b, algebra, identity, merger, dense, range(operands.run))
 
