@@ -253,7 +253,7 @@ class Gpu(Device):
         raise NotImplementedError
 
     def peer_library(self) -> PeerLibrary | None:
-        """A new one, if this installation has any."""
+        """A new PeerLibrary, or None if this installation has none."""
         return None
 
     def blocks(self, program: Program, tasks: int) -> int:

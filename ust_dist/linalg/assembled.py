@@ -29,7 +29,7 @@ T = TypeVar("T")
 
 
 class AssembledOperator(LinearOperator):
-    """A matrix whose entries are stored in shards, or its transpose or adjoint. It is for their present values."""
+    """A matrix whose entries are stored in shards, or its transpose or adjoint. New values need a new one."""
 
     def __init__(self, local: LocalShards, *, transposed: bool = False, conjugate: bool = False) -> None:
         shape = local.cut.shape

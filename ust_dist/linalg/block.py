@@ -121,7 +121,7 @@ class DeviceBlock:
         return not (self.kernels.depends_on_values or is_encoded) and storage.arrays["values"].flags.writeable
 
     def with_own_slots(self) -> "DeviceBlock":
-        """A block for the same pattern that has such values, which are zero."""
+        """A block for the same pattern that holds a value of its own, 0, for each slot."""
         return self.with_values(self.worker.device.zeros((self.storage.slots,), self.storage.dtype), self.storage.dtype)
 
     def with_values(

@@ -31,7 +31,7 @@ def _weights(numbers: Array, stream: int) -> Array:
 
 
 def noise(numbers: Array, stream: int) -> Array:
-    """From -1 to 1, and the same for a number wherever it lies."""
+    """A random value from -1 to 1 for each number, which depends only on that number and the stream."""
     return _weights(numbers, stream) * 2.0**-63
 
 
@@ -57,15 +57,13 @@ def _total(words: Vector, stream: int) -> str:
 
 
 def of_matrix(local: LocalShards, layouts: tuple[Layout, Layout], transposed: bool, conjugate: bool) -> str:
-    """Collective. It costs about one product."""
+    """Collective. The fingerprint of a matrix, which costs about one product."""
     worker = local.worker
     rows, columns = layouts
     batched = len(local.cut.shape) > 2
-    x = Vector(
-        worker, columns, worker.device.upload(_weights(np.arange(columns.local.start, columns.local.stop), 0)), _WORD
-    )
-    y = Vector.empty(worker, rows, _WORD)
-    y.ordered_as(local.order)
+    weights = _weights(np.arange(columns.local.start, columns.local.stop), 0)
+    x = Vector(worker, columns, worker.device.upload(weights), _WORD)
+    y = Vector.empty(worker, rows, _WORD).ordered_as(local.order)
     expression = product_of(transposed=transposed, batched=batched)
     plan = local.plan(Operation(_WORD, expression, conjugate, prolog=_mixing(local.cut.dtype)))
     plan.multiply(x.in_order(local.order), y)
@@ -73,7 +71,7 @@ def of_matrix(local: LocalShards, layouts: tuple[Layout, Layout], transposed: bo
 
 
 def of_vector(vector: Vector) -> str:
-    """Collective."""
+    """Collective. The fingerprint of a vector."""
     return _total(vector.like(_WORD).assign(vector, _mixing(vector.dtype)), 2)
 
 
@@ -81,7 +79,8 @@ def projections(vector: Vector) -> list[float]:
     """Collective. Sums of the elements, with random signs. Rounding moves these only a little."""
     values = vector.in_order(None).download().ravel()
     weights = _weights(_elements(vector), 3)
-    parts = [part.astype(float) for part in (values.real, values.imag)[: 1 + (values.dtype.kind == "c")]]
+    components = (values.real, values.imag) if values.dtype.kind == "c" else (values.real,)
+    parts = [each.astype(float) for each in components]
     own = [float(np.where(weights >> bit & 1, part, -part).sum()) for part in parts for bit in (20, 40)]
     return vector.worker.comm.allreduce(own, lambda left, right: list(map(add, left, right)))
 

@@ -45,6 +45,7 @@ log = logging.getLogger("ust_dist")
 
 
 def device_kind(comm: Comm, device: str) -> str:
+    """The kind of device that the ranks find for a user's choice, such as "auto"."""
     return Worker.open(comm, WorkerSettings(device)).device.kind
 
 

@@ -82,9 +82,8 @@ class LocalShards:
     @property
     def shards(self) -> list[Shard]:
         """The shards on the host. Values that have been given on a GPU are fetched first. Not collective."""
-        for blocks in self.blocks:
-            for block in blocks:
-                block.host_values.refresh()
+        for block in self.all_blocks:
+            block.host_values.refresh()
         return self._shards
 
     @property
@@ -112,7 +111,9 @@ class LocalShards:
         return plan
 
     def _bind(self, operation: Operation, columns: int) -> ProductPlan:
-        worker, shape, itemsize = self.worker, self.cut.shape, operation.dtype.itemsize
+        worker = self.worker
+        shape = self.cut.shape
+        itemsize = operation.dtype.itemsize
         result_axis = int(operation.expression.is_transposed)
         operand_axis = 1 - result_axis
         x_width = y_width = columns
@@ -120,7 +121,8 @@ class LocalShards:
             x_width *= math.prod(shape[1:-2]) * shape[operand_axis - 2] if operation.expression.is_batched else 0
             y_width *= math.prod(shape[1:-2]) * shape[result_axis - 2]
             result_axis = operand_axis = 0
-        x_bounds, y_bounds = self.layouts[operand_axis].local_bounds, self.layouts[result_axis].local_bounds
+        x_bounds = self.layouts[operand_axis].local_bounds
+        y_bounds = self.layouts[result_axis].local_bounds
         alpha = Placeholder("alpha")
         beta = Placeholder("beta")
         with raise_on_all_ranks(worker.comm):
@@ -172,18 +174,17 @@ class LocalShards:
         return other
 
     def diagonal(self, dtype: DType) -> Vector:
-        """The matrix must be square, so that each shard's own block holds its part of the diagonal."""
+        """The diagonal of a matrix whose rows and columns are divided alike, so that no ghost block holds any."""
         worker = self.worker
         layout = self.layouts[0]
         operation = Operation(dtype, DIAGONAL)
         with raise_on_all_ranks(worker.comm):
             result = worker.device.zeros((len(layout.local),), dtype)
-            for shard, blocks, (start, stop) in zip(
-                self._shards, self.blocks, pairwise(layout.local_bounds), strict=True
-            ):
-                for block in (
-                    block for stored, block in zip(shard.blocks, blocks, strict=True) if not any(stored.ghost)
-                ):
+            spans = pairwise(layout.local_bounds)
+            for shard, blocks, (start, stop) in zip(self._shards, self.blocks, spans, strict=True):
+                for stored, block in zip(shard.blocks, blocks, strict=True):
+                    if any(stored.ghost):
+                        continue
                     operands = Operands(x=Placeholder("x"), y=result[start:stop], beta=1)
                     plan = Plan(*block.bind(block.kernels.product(operation), operands))
                     plan.set("x", 0)  # the kernel has the parameter, but does not read it
@@ -233,7 +234,7 @@ class LocalShards:
         return True
 
     def _rewrite(self, values: list[list[Array]]) -> None:
-        """New arrays are made before any change, for the values that need them."""
+        """Gives each block new values. All that can fail, such as making new arrays, comes before the first change."""
         with self.lock:
             with raise_on_all_ranks(self.worker.comm):
                 renewed = [

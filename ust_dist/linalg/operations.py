@@ -60,7 +60,7 @@ class TensorOperand:
         return (*items[:-2], items[-1], items[-2]) if self.transposed else items
 
     def shard_entries(self) -> Iterator[tuple[int, Entries]]:
-        """As `Forms.shard_entries`."""
+        """Yields the number of each of this rank's shards, and its entries on the host. Not collective."""
         for number, entries in self.matrix.forms.shard_entries():
             yield number, self.from_stored(entries)
 

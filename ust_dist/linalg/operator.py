@@ -107,11 +107,11 @@ class LinearOperator(RankLocal):
         return False
 
     def diagonal(self) -> Array | None:
-        """Of this rank's rows, if it is known."""
+        """The diagonal entries of this rank's rows, or None if they are not known."""
         return None
 
     def diagonal_vector(self) -> Vector | None:
-        """The same on the device. It must not be written."""
+        """The `diagonal` on the device. It must not be written."""
         return self._uploaded(self.diagonal())
 
     def known_rows(self) -> Array | None:
@@ -130,7 +130,7 @@ class LinearOperator(RankLocal):
         return None
 
     def row_size_vector(self) -> Vector | None:
-        """The same on the device."""
+        """The `row_sizes` on the device."""
         return self._uploaded(self.row_sizes())
 
     def _uploaded(self, values: Array | None) -> Vector | None:
@@ -149,7 +149,7 @@ class LinearOperator(RankLocal):
         return fingerprints.noise(self.original_rows, stream)
 
     def noise_vector(self, stream: int) -> Vector:
-        """The same, made on the device."""
+        """The vector of `noise`, made on the device."""
         layout = self.layouts[0]
         with raise_on_all_ranks(self.worker.comm):
             vector = Vector.empty(self.worker, layout, np.dtype(float))

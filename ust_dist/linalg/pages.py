@@ -11,7 +11,7 @@ _LEAST_BYTES = 1 << 22
 
 
 def first_touched(worker: Worker, shard: Shard) -> Shard:
-    """Vectors need none of this, since kernels are the first to write them."""
+    """The shard with its large arrays copied, if threads span NUMA nodes. Kernels are the first to write vectors."""
 
     def copied(array: Array) -> Array:
         if array.nbytes < _LEAST_BYTES:

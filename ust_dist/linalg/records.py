@@ -1,4 +1,4 @@
-"""What tuning has found fastest. They lie in the user's cache, since a store may be read-only."""
+"""The records of what tuning has found fastest. They lie in the user's cache, since a store may be read-only."""
 
 import json
 import logging
@@ -23,7 +23,7 @@ log = logging.getLogger("ust_dist")
 
 
 def record_path(target: Target) -> Path:
-    """One for each kind of hardware. The number of threads has no part in it, so that it cannot change a result."""
+    """The record's file for a kind of hardware. It is the same for any number of threads, so results are too."""
     return cache_folder() / f"tuning-{xxhash.xxh3_64_hexdigest(f'{target.kind} {target.model}'.encode())}.json"
 
 

@@ -87,7 +87,7 @@ def over_ranks(worker: Worker, values: Array, combine: np.ufunc, present: Sequen
 
 
 def _exact(vector: Vector, combine: np.ufunc) -> Array:
-    """A reduction of each column that gives the same in any order. NumPy does all of it on a CPU, and else the end."""
+    """A reduction of each column that gives the same in any order. A GPU first folds the rows into a few."""
     few = vector
     if vector.worker.device.kind != "cpu":
         for most in _FOLDED_ELEMENTS:
@@ -154,13 +154,12 @@ def _bind_sum(name: str, left: Vector | None, right: Vector, axis: int | None) -
     worker.make_room_for_binding()
     over_columns = _over_columns(right.info.shape, axis, np.add)
     y = cast(steps.vector("y", right.dtype), wide(right.dtype))
-    x = (
-        lift(1, SCALAR)
-        if left is None
-        else y
-        if left is right
-        else cast(steps.vector("x", left.dtype), wide(left.dtype))
-    )
+    if left is None:
+        x = lift(1, SCALAR)
+    elif left is right:
+        x = y
+    else:
+        x = cast(steps.vector("x", left.dtype), wide(left.dtype))
     term = steps.dot(y, y) if name == "norm" else steps.inner(x.conj() if name == "dot" else x, y)
     dtype = _sum_type(name, right.dtype if left is None else promote(left.dtype, right.dtype))
     if right.columns:

@@ -87,9 +87,8 @@ def of_all(a: TensorOperand, combine: np.ufunc) -> Any:
     counts = [count for own in worker.comm.allgather([len(part) for part in parts]) for count in own]
     layout = Layout(tuple(offsets(counts).tolist()), a.matrix.info.first_shard, worker.comm.rank)
     dtype = _sum_type(cut.dtype) if combine is np.add else cut.dtype
-    values = Vector(
-        worker, layout, worker.device.upload(np.concatenate([np.empty(0, dtype), *parts], dtype=dtype)), dtype
-    )
+    joined = np.concatenate([np.empty(0, dtype), *parts], dtype=dtype)
+    values = Vector(worker, layout, worker.device.upload(joined), dtype)
     if combine is np.add:
         total = reductions.total(values, None)
         return np.conj(total) if a.conjugate else total

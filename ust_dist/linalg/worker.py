@@ -1,4 +1,4 @@
-"""What rank-local code runs with."""
+"""One rank's communicator and device, on which it binds and launches kernels."""
 
 import logging
 import math

@@ -33,7 +33,7 @@ class Ghosts:
 
     @property
     def length(self) -> int:
-        """That of an array with ghosts."""
+        """The length of an array with ghosts."""
         return len(self.layout.local) + (self.halo.shard_starts[-1] if self.halo else 0)
 
     def bind_update(self, array: DeviceArray) -> Action:
@@ -80,7 +80,7 @@ class LocalRows:
 
     @property
     def layout(self) -> Layout:
-        """That of the rows."""
+        """The layout of the rows."""
         return self.matrix.pattern.distribution.rows
 
     @property

@@ -98,13 +98,13 @@ class Pattern:
     pos: DeviceArray
     crd: DeviceArray
     nnz: int
-    """Of all ranks."""
+    """The number of entries on all ranks."""
     packings: list[KnownPacking] = field(default_factory=list)
     """The formats in which tensors with this pattern have been packed."""
 
     @classmethod
     def counted(cls, worker: Worker, distribution: Distribution, pos: DeviceArray, crd: DeviceArray) -> Self:
-        """Collective."""
+        """Collective. A pattern whose `nnz` is summed over the ranks."""
         return cls(worker, distribution, pos, crd, worker.comm.allreduce(arrays.length(crd), add))
 
     @property
@@ -117,7 +117,7 @@ class Pattern:
 
     @property
     def entries(self) -> int:
-        """This rank's."""
+        """The number of this rank's entries."""
         return arrays.length(self.crd)
 
     @property
