@@ -23,7 +23,7 @@ def colour_tasks(product: Product, storage: Storage, count: int, runs: Callable[
     """Colours at most `count` tasks. `runs` takes a number of tasks, and gives their bounds.
 
     Each colour sweeps y again. So where tasks overlap only their neighbours, as in a band, they are made as long as the
-    band is wide, and two or three colours are enough.
+    band is wide, and two to four colours are enough.
     """
     fine = _greedy(product, storage, runs(count), 0)
     overlap = max(1, len(fine) - 1) / count

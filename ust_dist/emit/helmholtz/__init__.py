@@ -1,4 +1,4 @@
-"""The spectral element's kernel, w = D^T G D u, as a second front end to the kernel IR."""
+"""The spectral element's kernel, w = D^T G D u, in a variant for each kind of hardware."""
 
 from functools import lru_cache
 
