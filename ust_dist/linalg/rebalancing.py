@@ -20,7 +20,6 @@ from ust_dist.shards.counts import Counts
 from ust_dist.shards.cuts import assign_shards, balanced_bounds
 from ust_dist.shards.partitioning import Partition
 from ust_dist.tensor.grouping import offsets
-from ust_dist.tensor.types import index_type
 
 
 def rebalanced(matrix: Matrix) -> Matrix:
@@ -115,6 +114,5 @@ def _with_rows_at(a: CsrMatrix, distribution: Distribution) -> CsrMatrix:
     arrived = comm.alltoall(leaving)
     with raise_on_all_ranks(comm):
         lengths, crd, values = map(np.concatenate, zip((pos[:0], crd[:0], values[:0]), *arrived.values(), strict=True))
-        pos = offsets(lengths).astype(index_type(len(crd)))
-        pos, crd, values = map(worker.device.upload, (pos, crd, values))
+        pos, crd, values = map(worker.device.upload, (offsets(lengths), crd, values))
     return replace(a, pattern=Pattern(worker, distribution, pos, crd, a.pattern.nnz), values=values)

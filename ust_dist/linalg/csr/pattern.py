@@ -96,6 +96,7 @@ class Pattern:
     worker: Worker
     distribution: Distribution
     pos: DeviceArray
+    """Always int64, since the starts of ghost rows are appended to it."""
     crd: DeviceArray
     nnz: int
     """The number of entries on all ranks."""
