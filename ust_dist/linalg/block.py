@@ -9,7 +9,8 @@ import numpy as np
 
 from ust_dist.devices.base import Device, DeviceArray, Gpu
 from ust_dist.emit.frontend import KernelCall
-from ust_dist.emit.lowering.asymmetry import WORD, hash_asymmetry
+from ust_dist.emit.ir import WORD
+from ust_dist.emit.lowering.asymmetry import hash_asymmetry
 from ust_dist.emit.lowering.entries import stored_slots
 from ust_dist.emit.product import Operation
 from ust_dist.linalg import division
@@ -120,7 +121,7 @@ class DeviceBlock:
         return not (self.kernels.depends_on_values or is_encoded) and storage.arrays["values"].flags.writeable
 
     def with_own_slots(self) -> "DeviceBlock":
-        """A block for the same pattern that has such values, which are zero."""
+        """A block for the same pattern that holds a value of its own, 0, for each slot."""
         return self.with_values(self.worker.device.zeros((self.storage.slots,), self.storage.dtype), self.storage.dtype)
 
     def with_values(

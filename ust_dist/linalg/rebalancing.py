@@ -10,7 +10,7 @@ from ust_dist.comm.failures import raise_on_all_ranks
 from ust_dist.linalg.csr import building
 from ust_dist.linalg.csr.pattern import CsrMatrix, Distribution, Pattern
 from ust_dist.linalg.forms import Forms
-from ust_dist.linalg.layout import Layout
+from ust_dist.linalg.layout import Layout, layouts_of
 from ust_dist.linalg.local_shards import LocalShards
 from ust_dist.linalg.matrix import Matrix
 from ust_dist.linalg.permutation import redivided
@@ -20,7 +20,6 @@ from ust_dist.shards.counts import Counts
 from ust_dist.shards.cuts import assign_shards, balanced_bounds
 from ust_dist.shards.partitioning import Partition
 from ust_dist.tensor.grouping import offsets
-from ust_dist.tensor.types import index_type
 
 
 def rebalanced(matrix: Matrix) -> Matrix:
@@ -41,8 +40,7 @@ def rebalanced(matrix: Matrix) -> Matrix:
         if isinstance(entries, LocalShards):
             return Matrix(Forms(_with_shards_at(entries, first_shard)), info.origin, info.rewrites)
         old = entries.pattern.distribution
-        rows, columns = (replace(layout, first_shard=first_shard) for layout in old.layouts)
-        layouts = (rows, rows if columns == rows else columns)
+        layouts = layouts_of([layout.bounds for layout in old.layouts], first_shard, comm.rank)
         return Matrix(Forms(_with_rows_at(entries, Distribution(old.shape, layouts))))
 
 
@@ -116,6 +114,5 @@ def _with_rows_at(a: CsrMatrix, distribution: Distribution) -> CsrMatrix:
     arrived = comm.alltoall(leaving)
     with raise_on_all_ranks(comm):
         lengths, crd, values = map(np.concatenate, zip((pos[:0], crd[:0], values[:0]), *arrived.values(), strict=True))
-        pos = offsets(lengths).astype(index_type(len(crd)))
-        pos, crd, values = map(worker.device.upload, (pos, crd, values))
+        pos, crd, values = map(worker.device.upload, (offsets(lengths), crd, values))
     return replace(a, pattern=Pattern(worker, distribution, pos, crd, a.pattern.nnz), values=values)
