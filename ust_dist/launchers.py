@@ -1,6 +1,8 @@
 """What srun and mpiexec leave in a process's environment, and what must be set right before MPI starts."""
 
 import os
+import shutil
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -13,6 +15,11 @@ _OPEN_MPI_BINDING = ("OMPI_MCA_hwloc_base_binding_policy", "PRTE_MCA_hwloc_defau
 """The first is for Open MPI 4, and the second for Open MPI 5."""
 _OPEN_MPI_MAPPING = ("OMPI_MCA_rmaps_base_mapping_policy", "PRTE_MCA_rmaps_default_mapping_policy")
 _BIND = "UST_DIST_BIND_TO_SHARE"
+
+
+def find_mpiexec() -> str | None:
+    """The path of mpiexec. One beside the interpreter comes first, since it belongs to the MPI that mpi4py loads."""
+    return shutil.which("mpiexec", path=os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()]))
 
 
 def in_step_shell() -> bool:

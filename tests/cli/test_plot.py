@@ -11,7 +11,7 @@ from matplotlib.image import imread
 import ust_dist as ud
 from ust_dist.cli import plotting
 from ust_dist.cli.commands import application
-from ust_dist.cli.pattern import BINS, Pattern
+from ust_dist.cli.plotting import BINS, count_pattern
 from ust_dist.shards.cuts import even_bounds
 from ust_dist.shards.manifest import Manifest
 from ust_dist.shards.store import Store
@@ -40,7 +40,7 @@ def stored(folder, shape, by, shards, entries=2000):
 )
 def test_each_entry_falls_in_its_bin(tmp_path, shape, by):
     store, coords = stored(tmp_path, shape, by, 4)
-    pattern = Pattern.of(store)
+    pattern = count_pattern(store)
     edges = [np.arange(count + 1) * step for count, step in zip(pattern.counts.shape, pattern.steps, strict=True)]
     assert max(pattern.counts.shape) <= BINS
     assert np.array_equal(pattern.counts, np.histogram2d(coords[0] * (len(shape) > 1), coords[-1], edges)[0])
@@ -51,7 +51,7 @@ def test_binning_holds_one_shard_at_a_time(tmp_path):
     store, coords = stored(tmp_path, (6_000_000_000, 1000), "rows", 16, entries=400_000)
     tracemalloc.start()
     try:
-        Pattern.of(store)
+        count_pattern(store)
         assert tracemalloc.get_traced_memory()[1] < coords.nbytes
     finally:
         tracemalloc.stop()
@@ -60,7 +60,7 @@ def test_binning_holds_one_shard_at_a_time(tmp_path):
 def test_a_grids_boundaries_loads_and_halos_are_drawn(tmp_path):
     store, _ = stored(tmp_path, (300, 200), "grid", 6)
     manifest = store.manifest
-    panels = {axes.get_label(): axes for axes in plotting.draw("a.ust", Pattern.of(store), manifest).axes}
+    panels = {axes.get_label(): axes for axes in plotting.draw("a.ust", count_pattern(store), manifest).axes}
     level, upright = (np.array(lines.get_segments())[:, 0] for lines in panels["pattern"].collections)
     assert tuple(level[:, 1]) == manifest.cut.bounds[0][2:-1:2]
     assert tuple(upright[:, 0]) == manifest.cut.bounds[1][1:-1]
@@ -73,7 +73,7 @@ def test_the_labels_of_256_shards_do_not_overlap(tmp_path):
     store, _ = stored(tmp_path, (3000, 3000), "rows", 1)
     bounds = even_bounds(3000, 256)
     manifest = Manifest(replace(store.manifest.cut, bounds=(bounds, bounds)), "cpu", store.manifest.shards * 256)
-    figure = plotting.draw("a.ust", Pattern.of(store), manifest)
+    figure = plotting.draw("a.ust", count_pattern(store), manifest)
     figure.draw_without_rendering()
     boxes = [label.get_window_extent() for label in figure.axes[0].child_axes[0].get_yticklabels()]
     assert len(boxes) > 10

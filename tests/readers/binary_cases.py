@@ -30,7 +30,7 @@ def check_real_files(data, reader, count):
     """The reader recognises `count` of the listed files, and reads each as the list says."""
     with (data / "expected.tsv").open() as file:
         rows = list(csv.DictReader(file, delimiter="\t"))
-    own = [row for row in rows if reader.recognises(data / row["file"], text.TextFile(data / row["file"]).head)]
+    own = [row for row in rows if reader.recognises(text.TextFile(data / row["file"]).head)]
     assert len(own) == count
     for row in own:
         hints = Hints(variable="sparse_random" if "sparse_random" in row["note"] else None)
@@ -49,7 +49,7 @@ def check_mutations(reader, path, seed, count, alphabet=range(256)):
         place, new = rng.integers(len(sound)), bytes(rng.choice(alphabet, rng.integers(1, 4)).tolist())
         rests = [new + sound[place + len(new) :]] * 3 + [new + sound[place:], sound[place + len(new) :], b""]
         path.write_bytes(mutated := sound[:place] + rests[rng.integers(len(rests))])
-        assert reader.recognises(path, mutated[:4096]) in (True, False)
+        assert reader.recognises(mutated[:4096]) in (True, False)
         try:
             entries = reader.read(path, Hints()).read()
         except ud.Error as error:

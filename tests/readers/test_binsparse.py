@@ -109,7 +109,7 @@ def test_structures(path, name, image, side):
 def test_groups_are_chosen_by_name(path):
     h5py.File(path, "w").close()
     save(path, group="a/K")
-    assert binsparse.recognises(path, path.read_bytes())
+    assert binsparse.recognises(path.read_bytes())
     assert read(path).tolist() == MATRIX
     save(path, {"format": "CSC"}, group="M")
     with h5py.File(path, "a") as file:

@@ -33,7 +33,7 @@ def read(tmp_path):
     def run(content, **hints):
         path = tmp_path / "A.rb"
         path.write_bytes(content.encode() if isinstance(content, str) else content)
-        assert boeing.recognises(path, text.TextFile(path).head)
+        assert boeing.recognises(text.TextFile(path).head)
         return dense(boeing.read(path, Hints(**hints)))
 
     return run

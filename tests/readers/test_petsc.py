@@ -26,7 +26,7 @@ def aij(matrix, index="i4"):
 def opened(tmp_path):
     def run(content, **hints):
         (path := tmp_path / "A.dat").write_bytes(content)
-        assert petsc.recognises(path, content)
+        assert petsc.recognises(content)
         return petsc.read(path, Hints(**hints))
 
     return run

@@ -17,9 +17,9 @@ from typer import Option
 import ust_dist as ud
 from ust_dist.batch.job import Task
 from ust_dist.batch.resources import read_profile
+from ust_dist.batch.sizes import hints_of
 from ust_dist.cli import options
 from ust_dist.cli.display import show_progress
-from ust_dist.cli.reading import hints_among
 from ust_dist.cli.running import open_job
 from ust_dist.cli.setup_request import names_using_entries, setup_request
 from ust_dist.cli.stand_in_setups import setup_launches
@@ -124,7 +124,7 @@ def kernels(task: Task, target: Target, workers: int) -> dict[str, set[Program]]
     for path in (arguments["matrix"], *map(arguments.get, _DENSE_FILES)):
         if path and not str(path).startswith("gallery:") and not os.path.exists(path):
             raise InputError(f"{path} does not exist yet. Run the steps before {task.step!r} first, with --step.")
-    source = open_source(arguments["matrix"], hints_among(arguments))
+    source = open_source(arguments["matrix"], hints_of(arguments))
     settings = WorkerSettings(target.kind, arguments["deterministic"], arguments["checked"])
     cut, shards = _shards(source, workers, target.kind)
     sources = {launch.source for launch in _stand_in_launches(task, source)}

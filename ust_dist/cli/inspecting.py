@@ -11,7 +11,6 @@ from ust_dist.batch.keys import Check, KeyRole
 from ust_dist.cli import options, session
 from ust_dist.cli.advice import with_flags
 from ust_dist.cli.display import print_table, show_progress
-from ust_dist.cli.pattern import Pattern
 from ust_dist.cli.reading import add_file_flags
 from ust_dist.readers import export as exporting
 from ust_dist.readers.hints import Hints
@@ -74,10 +73,10 @@ def info(
 
 
 def _plot(name: str, source: Source, picture: Output) -> None:
-    from ust_dist.cli.plotting import draw
+    from ust_dist.cli.plotting import count_pattern, draw
 
     manifest = source.manifest if isinstance(source, Store) else None
-    figure = draw(Path(name).name or name, Pattern.of(source), manifest)
+    figure = draw(Path(name).name or name, count_pattern(source), manifest)
     with picture.writing() as draft:
         figure.savefig(draft, format="png")
 

@@ -11,12 +11,14 @@ from matplotlib.colors import ListedColormap, LogNorm
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator, NullFormatter
 
-from ust_dist.cli.pattern import Pattern
+from ust_dist.readers.source import Source
 from ust_dist.shards.cuts import imbalance
 from ust_dist.shards.manifest import Manifest
 from ust_dist.shards.shard import Cut
+from ust_dist.tensor.bins import BinCounts
 from ust_dist.tensor.wording import counted, dimensions
 
+BINS = 400
 # Without the palest blues, so that a single entry stands out from an empty bin.
 _DENSITY = ListedColormap(colormaps["Blues"](np.linspace(0.4, 1, 256)))
 _BOUNDARY = "#d62728"
@@ -26,7 +28,15 @@ _LABELS = 24
 """About as many as fit along one side."""
 
 
-def draw(name: str, pattern: Pattern, manifest: Manifest | None) -> Figure:
+def count_pattern(source: Source) -> BinCounts:
+    """Counts a source's entries in a grid of bins, holding one shard or chunk at a time."""
+    pattern = BinCounts.empty(source.shape, BINS)
+    for chunk in source.share(0, 1):
+        pattern.add(chunk.coords)
+    return pattern
+
+
+def draw(name: str, pattern: BinCounts, manifest: Manifest | None) -> Figure:
     figure = Figure(figsize=(13 if manifest else 8.5, 7.5), dpi=130, layout="constrained")
     title = f"{name}: {dimensions(pattern.shape)}, {pattern.counts.sum():,} entries"
     if manifest is None:
@@ -42,7 +52,7 @@ def draw(name: str, pattern: Pattern, manifest: Manifest | None) -> Figure:
     return figure
 
 
-def _draw_pattern(figure: Figure, axes: Axes, pattern: Pattern) -> None:
+def _draw_pattern(figure: Figure, axes: Axes, pattern: BinCounts) -> None:
     counts = pattern.counts
     down, across = pattern.steps
     ndim = len(pattern.shape)

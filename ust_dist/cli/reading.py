@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, TypeVar
 
 from typer import Option
 
@@ -39,7 +39,3 @@ def add_file_flags(command: Command) -> Command:
 
 def _check(name: str) -> Check:
     return Check(lambda value: Hints.of(**{name: value}))
-
-
-def hints_among(arguments: dict[str, Any]) -> Hints:
-    return Hints.of(**{name: arguments[name] for name in _FLAGS})

@@ -186,7 +186,7 @@ class _JobRunner:
         if session.compute_on_leader(self._engine, lambda: stamps.up_to_date(self._job, task)):
             entry["status"] = "skipped"
             return
-        if self._has_worked and session.is_true_anywhere(self._engine, stopping.requested()):
+        if self._has_worked and session.command_comm(self._engine).any(stopping.requested()):
             raise Checkpointed(f"Stopped by a signal before the step {task.title!r}. Run the job again to go on.")
         self._has_worked = True
         began = time.perf_counter()

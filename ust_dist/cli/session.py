@@ -1,11 +1,9 @@
 """Finds or starts the workers of a command."""
 
 import os
-import shutil
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import NoReturn, TypeVar
 
 from ust_dist import launchers
@@ -81,9 +79,7 @@ def _find_workers(engine: str | None, count: int | None, device: str, scheduler:
 
 
 def mpiexec_command(count: int) -> list[str]:
-    # An mpiexec beside the interpreter belongs to the MPI that mpi4py will load.
-    folders = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
-    if not (launcher := shutil.which("mpiexec", path=folders)):
+    if not (launcher := launchers.find_mpiexec()):
         raise EngineError("There is no mpiexec. Load the cluster's MPI module, or on a laptop install ust-dist[mpich].")
     if os.environ.get(RESTARTED):
         raise EngineError(f"{launcher} does not tell its processes their rank. Run the command under it yourself.")
@@ -105,11 +101,6 @@ def raise_on_all_processes(engine: Engine) -> Iterator[None]:
     """Raises in all processes of the command if the block, which must not communicate, fails in one. Collective."""
     with raise_on_all_ranks(command_comm(engine)):
         yield
-
-
-def is_true_anywhere(engine: Engine, fact: bool) -> bool:
-    """Whether a fact is true in some process of the command. Collective."""
-    return command_comm(engine).any(fact)
 
 
 def run_on_leader(engine: Engine, action: Callable[[], object]) -> None:

@@ -147,9 +147,9 @@ def _open_array(path: Path) -> Iterator[Any]:
                 yield _only_dataset(path, hdf5)
         elif file.head.startswith(np.lib.format.MAGIC_PREFIX):
             yield _npy(path)
-        elif file.is_plain and petsc.recognises(path, file.head):
+        elif file.is_plain and petsc.recognises(file.head):
             yield petsc.read_operand(path)
-        elif file.is_plain and matlab.recognises(path, file.head):
+        elif file.is_plain and matlab.recognises(file.head):
             source = matlab.read(path, NO_HINTS)
             if source.remark:
                 raise InputError(f"{path} holds several matrices. Save the operand alone.")

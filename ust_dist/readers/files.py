@@ -48,11 +48,11 @@ def _open_by_contents(path: Path, hints: Hints, run_on_ranks: RankRunner) -> Sou
     if file.is_plain and head.startswith(b"PK") and (name.endswith(".npz") or re.match(rb"(?s).{30}\w+\.npy", head)):
         hints.allow(path, "an .npz file")
         return MemorySource(read_npz(path), hints.duplicates)
-    if file.is_plain and matlab.recognises(path, head):
+    if file.is_plain and matlab.recognises(head):
         return matlab.read(path, hints, run_on_ranks)
-    if file.is_plain and petsc.recognises(path, head):
+    if file.is_plain and petsc.recognises(head):
         return petsc.read(path, hints, run_on_ranks)
-    if file.is_plain and binsparse.recognises(path, head):
+    if file.is_plain and binsparse.recognises(head):
         return binsparse.read(path, hints)
     for signature, message in _OTHER_FILES.items():
         if re.match(signature, head):
@@ -62,7 +62,7 @@ def _open_by_contents(path: Path, hints: Hints, run_on_ranks: RankRunner) -> Sou
         raise InputError(f"{file.name} is neither UTF-8 text nor a binary format that is known. {cure}")
     if has_banner(file, even_damaged=hints.columns is None and not name.endswith(frostt.SUFFIXES)):
         return MatrixMarket(path, hints)
-    if boeing.recognises(path, head):
+    if boeing.recognises(head):
         return boeing.read(path, hints)
     return _open_list(file, name, hints, run_on_ranks)
 

@@ -33,7 +33,7 @@ _SAMPLED_VALUES = 2**14
 _SCALARS = {4: {"real": "float32"}, 8: {"real": "float64", "complex": "complex64"}, 16: {"complex": "complex128"}}
 
 
-def recognises(path: Path, head: bytes) -> bool:
+def recognises(head: bytes) -> bool:
     return _index_bytes(head) is not None
 
 

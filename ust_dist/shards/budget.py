@@ -16,7 +16,7 @@ from ust_dist.comm.base import Comm
 from ust_dist.errors import InputError
 from ust_dist.shards.spilling import SpillFile, SpillList
 from ust_dist.shards.spool import Spool
-from ust_dist.tensor.memory import machine_memory
+from ust_dist.tensor.memory import machine_memory, memory_limit
 from ust_dist.tensor.types import Array, DType
 from ust_dist.threads import at_most
 
@@ -63,6 +63,10 @@ class Budget:
     def threads(self) -> AbstractContextManager[None]:
         """Limits the threads to as many as the budget has room for, since each has its own temporary arrays."""
         return at_most(self.size // _THREAD_BYTES)
+
+    def allocations(self) -> AbstractContextManager[None]:
+        """Refuses any single allocation that exceeds the budget, if the user has given one."""
+        return memory_limit(self.size if self.given else None)
 
     def tidy(self) -> None:
         """Returns freed memory to the system, between steps.

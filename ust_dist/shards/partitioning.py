@@ -18,7 +18,6 @@ from ust_dist.shards.pool import EntryPool
 from ust_dist.shards.routing import route_entries
 from ust_dist.shards.shard import Cut, Shard
 from ust_dist.tensor.entries import Entries
-from ust_dist.tensor.memory import memory_limit
 from ust_dist.tensor.types import Array
 
 
@@ -70,7 +69,7 @@ class ShardTask:
 
     def build(self) -> Shard:
         recipe, across = self.partition.recipe, self.partition.across
-        with memory_limit(self.budget.size if self.budget.given else None):
+        with self.budget.allocations():
             self.budget.tidy()
             if across and self.rows is not None:
                 return build_moved_shard(
@@ -121,7 +120,7 @@ def _tasks(
     def tasks() -> Iterator[ShardTask]:
         for done, number in enumerate(numbers):
             progress.report("Packing shards", done, len(numbers))
-            with memory_limit(budget.size if budget.given else None):
+            with budget.allocations():
                 budget.tidy()
                 entries = [next(found)]
             yield ShardTask(partition, number, entries, next(orders) if orders else None, budget, build)

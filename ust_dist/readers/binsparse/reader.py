@@ -28,7 +28,7 @@ _PositionRuns = Iterator[tuple[range, list[Array]]]
 """Successive positions in a level, with their coordinates in the dimensions so far."""
 
 
-def recognises(path: Path, head: bytes) -> bool:
+def recognises(head: bytes) -> bool:
     return head.startswith(hdf5_input.SIGNATURE)
 
 

@@ -26,7 +26,7 @@ _COMMENT = re.compile(rb"^[ \t]*[%#].*", re.MULTILINE)
 _TO_THE_END = 2**63
 
 
-def recognises(path: Path, head: bytes) -> bool:
+def recognises(head: bytes) -> bool:
     lines = _COMMENT.sub(b"", b"\n".join(head.splitlines())).splitlines()
     return size_line([line for line in lines if line.strip()]) is not None
 

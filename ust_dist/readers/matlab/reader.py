@@ -24,7 +24,7 @@ _VERSIONS = {b"\0\1IM": v5, b"\1\0MI": v5, b"\0\2IM": v73, b"\2\0MI": v73}
 _HEADER_BYTES = 128
 
 
-def recognises(path: Path, head: bytes) -> bool:
+def recognises(head: bytes) -> bool:
     return _version(head) is not None
 
 
