@@ -16,7 +16,7 @@ def report(task: str, done: float, total: float | None, note: str = "") -> None:
 
 @contextmanager
 def listening(listener: Listener) -> Iterator[None]:
-    """Whoever was listening before goes on hearing."""
+    """Sends the reports of the block to `listener`, and to whoever was listening before."""
     outer = current_listener.get()
 
     def both(task: str, done: float, total: float | None, note: str) -> None:

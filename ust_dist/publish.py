@@ -35,8 +35,8 @@ def final_name(name: str) -> str:
 def swap(one: Path, other: Path) -> bool:
     """Exchange two names in one step. False where the system or the file system cannot."""
     renameat2 = getattr(ctypes.CDLL(None), "renameat2", None)
-    here = -100
-    exchange = 2
+    here = -100  # AT_FDCWD
+    exchange = 2  # RENAME_EXCHANGE
     return renameat2 is not None and renameat2(here, os.fsencode(one), here, os.fsencode(other), exchange) == 0
 
 

@@ -122,7 +122,7 @@ current_timer = _timer.get
 
 @contextmanager
 def running(timer: Timer) -> Iterator[None]:
-    """A timer that was running before gets this one's counts afterwards."""
+    """Counts the block's work with `timer`. A timer that was running before gets those counts afterwards."""
     token = _timer.set(timer)
     try:
         yield

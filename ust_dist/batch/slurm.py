@@ -20,8 +20,11 @@ ACTIVE = {
     "SIGNALING",
     "STAGE_OUT",
     "RESIZING",
+    "REQUEUED",
+    "REQUEUE_HOLD",
+    "REQUEUE_FED",
+    "RESV_DEL_HOLD",
 }
-ACTIVE |= {"REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "RESV_DEL_HOLD"}
 USUAL_ARRAY_LIMIT = 1001
 """Slurm's default for MaxArraySize."""
 

@@ -55,7 +55,10 @@ def up_to_date(job: Job, task: Task, but_for: str = "") -> bool:
 
 
 def _is_untouched(path: Path, recorded: object, written_at: int) -> bool:
-    """Whether a record gives the file's size and time, and nothing has changed the file since it was written."""
+    """Whether a record gives the file's size and time, and nothing has changed the file since it was written.
+
+    Only an earlier release wrote such records. Without this, its finished steps would run again.
+    """
     status = path.stat()
     return recorded == [status.st_size, status.st_mtime_ns] and status.st_ctime_ns <= written_at
 

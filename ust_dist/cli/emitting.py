@@ -67,8 +67,8 @@ def emit(
         raise InputError(f"--batched needs a format of 3 or more dimensions, but {format} has {len(storage.shape)}.")
     types = storage.dtype, _value_type(operand_dtype) if operand_dtype else storage.dtype, None
     expression = product_of(transposed=transpose and len(storage.shape) > 1, batched=batched)
-    options = ProductOptions(semiring, compute_type)
-    operation = formulate(types, (), options, columns, expression=expression, conjugate=conjugate).operation
+    asked = ProductOptions(semiring, compute_type)
+    operation = formulate(types, (), asked, columns, expression=expression, conjugate=conjugate).operation
     product = ProductListing(storage, operation, columns, str(target), deterministic=deterministic, checked=checked)
     named = product.schedules()
     if listing and not named:

@@ -50,7 +50,7 @@ def names_using_entries(arguments: dict[str, Any], source: Source) -> list[str]:
 
 
 def setup_request(arguments: dict[str, Any], source: Source) -> SetupRequest:
-    """For a step that may build something from the entries. It refuses options that the solve would refuse."""
+    """Describes the set-ups of a step that builds from the entries. Refuses options that the solve would refuse."""
     first_column = len(source.shape) - 1
     given = PreconditionerChoice(arguments["precond"], **{name: arguments[name] for name in _OPTIONS})
     near_null = None
@@ -74,7 +74,7 @@ def setup_request(arguments: dict[str, Any], source: Source) -> SetupRequest:
 
 
 def _choices(name: str, given: PreconditionerChoice, source: Source) -> list[PreconditionerChoice]:
-    """Multigrid comes once for each node size that it could find."""
+    """The variants of a preconditioner that may be built. Multigrid has one for each node size that it could find."""
     if name not in ("amg", "schur"):
         return [given if given.name == name else PreconditionerChoice(name)]
     choice = replace(given, name=name)

@@ -158,7 +158,7 @@ def svd(
 def _prepare_outputs(
     pool: Engine, paths: Sequence[Path | None], inputs: Sequence[object], checkpoint: Path | None, *, overwrite: bool
 ) -> list[Output | None]:
-    """For the values, and then for each block of vectors."""
+    """Checks the outputs that are named: that of the values, and then one for each block of vectors."""
     named = [path for path in paths if path]
     for path in named:
         check_dense_name(path)
@@ -188,7 +188,7 @@ def _find_and_write(
 
 
 def _vectors(A: ud.DistTensor, found: Spectrum, side: int) -> DenseArray:
-    """They stay distributed if they are large."""
+    """Returns the left (0) or right (1) vectors, which stay distributed if they are large."""
     block = ud.DistArray(found.vectors[side], A._view.place(side))
     return block if dense_files.is_large(A, [block.shape], block.dtype) else block.gather()
 

@@ -58,7 +58,7 @@ def setup_launches(request: SetupRequest, kind: str) -> list[Launch]:
 
 
 def _cases(request: SetupRequest) -> Iterator[_Case]:
-    """Schur gives its complement the default multigrid, whatever the options of the first field."""
+    """Yields the banded stand-ins to set up. Schur adds the default multigrid, which its complement always gets."""
     choices = list(request.choices)
     if any(choice.name == "schur" for choice in choices):
         choices.append(PreconditionerChoice("amg", block_size=1))

@@ -77,7 +77,7 @@ class EntryListSource(SplittableSource):
         make_error = (lambda entry, message: change_error(self._name)) if self._shares else None
         for batch in self._batches(rank, ranks):
             axes = batch.numbers[: self._ndim]
-            count = count + len(batch)
+            count += len(batch)
             coords = coordinates(axes, self._base, self.shape, self._origin, make_error or batch.make_error)
             yield expander.expand(Entries(coords, self._values(batch), self.shape), batch.make_error)
         return count

@@ -86,12 +86,12 @@ class Source:
         return runs(self.read(rows).coords[0])
 
     def row_counts_in_parts(self, rank: int = 0, ranks: int = 1) -> Iterator[tuple[Array, Array]]:
-        """Those of one rank's share of the rows."""
+        """Yields `row_counts` for one rank's share of the rows, a bounded part at a time."""
         own = range(self.shape[0] * rank // ranks, self.shape[0] * (rank + 1) // ranks)
         return map(self.row_counts, spans(own, max(_COUNTED_ROWS, len(own) // _MOST_PARTS)))
 
     def count_entries(self) -> int:
-        """Duplicates count apart."""
+        """Returns the number of entries, in which each duplicate counts."""
         if self.seeks_rows:
             return sum(int(counts.sum()) for _, counts in self.row_counts_in_parts())
         return sum(map(len, self.chunks(range(self.shape[0]))))

@@ -118,14 +118,15 @@ class TextFile:
         """Refuses a file that stops within a line, if anything else shows that it was cut short."""
         lines = self.tail.splitlines()[-5:]
         if self.tail[-1:] not in b"0123456789.+-eE" or not lines or re.search(b"[#%]", lines[-1]):
-            return None
+            return
         *above, last = (((found and found[1]) or b"").translate(_SPELLING) for found in map(_FRACTION.search, lines))
         if len(set(above)) == 1 and len(above) > 2 and len(above[-1]) > max(len(last), 4):
             cause = "its last number has fewer digits than those above it"
         elif self.size % HEAD_BYTES == 0:
             cause = "it stops at the end of a disk block"
         else:
-            return _warn_of_open_end(self.path)
+            _warn_of_open_end(self.path)
+            return
         cure = "Copy or write it again. If it is whole, add a line end."
         raise InputError(f"{self.name} seems truncated: it has no final line end, and {cause}. {cure}")
 

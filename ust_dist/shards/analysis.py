@@ -42,7 +42,7 @@ class Analysis:
 
     @classmethod
     def of(cls, entries: Entries) -> Self:
-        """The entries must be canonical."""
+        """Analyses a matrix that is given as canonical entries."""
         row, column = entries.coords
         return cls(entries.shape, offsets(np.bincount(row, minlength=entries.shape[0])), column, entries.values)
 

@@ -31,7 +31,9 @@ _THREAD_BYTES = 100_000_000
 def parse_memory(given: str | int) -> int:
     """Bytes, from a number or from text such as 512MB, 1.5G or 2GiB."""
     if isinstance(given, str) and (found := _SIZE.fullmatch(given)):
-        size = int(float(found[1]) * (1024 if found[3] else 1000) ** " kmgt".index((found[2] or " ").lower()))
+        number, prefix, is_binary = found.groups()
+        power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
+        size = int(float(number) * (1024 if is_binary else 1000) ** power)
     elif isinstance(given, Integral):
         size = int(given)
     else:
@@ -74,7 +76,8 @@ class Budget:
         The allocators keep what was freed, in pieces that the next step may have no use for.
         """
         if self.given:
-            getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
+            if malloc_trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # only glibc has it
+                malloc_trim(0)
             if arrow := sys.modules.get("pyarrow"):
                 arrow.default_memory_pool().release_unused()
 

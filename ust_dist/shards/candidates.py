@@ -66,9 +66,11 @@ class Candidate:
 
 def _index(columns: int) -> tuple[str, int]:
     """The narrowest attribute for coordinates below this, and their bytes."""
-    size = next(size for size in (1, 2, 4, 8) if columns <= (1 << 8 * size) // (1 if size < 4 else 2))
-    attribute = f" {{crd: uint{8 * size}}}" if size < 4 else ""
-    return attribute, size
+    if columns <= 2**8:
+        return " {crd: uint8}", 1
+    if columns <= 2**16:
+        return " {crd: uint16}", 2
+    return "", 4 if columns <= 2**31 else 8
 
 
 def candidates(matrix: Analysis, target: CostModel, stray: float) -> Iterator[Candidate]:

@@ -55,19 +55,19 @@ def make_cut(source: CountedTensor, shards: int, by: str, structure: Structure |
 
     def along(dimensions: tuple[int, ...], weighed: tuple[int, ...]) -> tuple[int, ...]:
         extent = shape[dimensions[0]]
-        step = math.lcm(*map(structure.block, dimensions)) if structure else None if ndim == 2 else 1
+        step = None if ndim == 2 else 1  # a matrix whose format is still open may turn out to have blocks
+        if structure:
+            step = math.lcm(*map(structure.block, dimensions))
         if shards == 1 or not weighed:
             return even_bounds(extent, shards, step or 1)
         return balanced_bounds(reduce(add, map(source.counts, weighed)), shards, step)
 
     if ndim != 2:
         bounds = along((0,), (0,))
-        single = (0, *[1] * shards)
-        return (
-            Cut("columns", shape, source.dtype, (single, bounds))
-            if ndim == 1
-            else Cut("batches", shape, source.dtype, (bounds, single))
-        )
+        single = (0, *[1] * shards)  # the other axis has the extent 1, which shard 0 owns
+        if ndim == 1:
+            return Cut("columns", shape, source.dtype, (single, bounds))
+        return Cut("batches", shape, source.dtype, (bounds, single))
     by = "rows" if by == "batches" else by
     if shape[0] == shape[1]:  # cut alike, so that a result can be the next operand
         bounds = along((0, 1), weighed)

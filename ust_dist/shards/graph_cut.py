@@ -98,7 +98,10 @@ def cut_by_graph(pool: EntryPool, plain: Cut, node_size: int) -> GraphCut | None
 
 
 def _graph_of_nodes(pool: EntryPool, plain: Cut, size: int) -> Graph:
-    """A node weighs its entries. The nodes are read by the shards of the plain cut, since those fit the memory."""
+    """Returns the graph whose vertices are runs of `size` rows, each weighted by its number of entries.
+
+    It is read a shard of the plain cut at a time, since those fit the memory.
+    """
     comm = pool.comm
     starts = -(-np.array(plain.bounds[0]) // size)
     rows = tuple(np.minimum(starts * size, plain.shape[0]).tolist())

@@ -81,7 +81,7 @@ class StoreLabels:
 
     @classmethod
     def of(cls, comm: Comm, labels: Sequence[LabelPieces], value_name: str | int | None) -> "StoreLabels":
-        """Collective. A file that several ranks have is written by the first."""
+        """Deals the labels' files out to the ranks. The first rank that has a file writes it. Collective."""
         with raise_on_all_ranks(comm):
             files = {piece: data for each in labels for piece, data in each.own_files(comm.rank, comm.size)}
         writers = comm.allreduce(dict.fromkeys(files, comm.rank), lambda earlier, later: later | earlier)

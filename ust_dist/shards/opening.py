@@ -71,8 +71,8 @@ def open_on_all_ranks(comm: Comm, given: object) -> Source:
             comm.allgather(None)
             raise
         _run_on_ranks(comm, lambda rank, ranks: None)
-    in_memory = isinstance(source, MemorySource) and comm.size > 1 and not isinstance(given, str | os.PathLike)
-    contents = source.checksum() if isinstance(source, MemorySource) and in_memory else 0
+    may_differ = comm.size > 1 and not isinstance(given, str | os.PathLike)  # files have been compared already
+    contents = source.checksum() if may_differ and isinstance(source, MemorySource) else 0
     if not comm.same((source.shape, source.dtype, contents)):
         raise InputError("The ranks gave different matrices. Give all the same one, or use from_local_rows.")
     return source

@@ -113,7 +113,7 @@ def _tasks(
     budget: Budget,
     build: ShardBuilder,
 ) -> Iterator[ShardTask]:
-    """Collective, but the iterator is not."""
+    """Returns a task for each of this rank's shards. Collective, but iterating over them does not communicate."""
     numbers = range(*first_shard[rank : rank + 2])
     orders = moved.orders(first_shard, rank) if moved else None
 

@@ -47,7 +47,7 @@ class MovedRows(Protocol):
 
 
 def choose_cut(pool: EntryPool, shards: int | None, by: str | None, recipe: Recipe) -> tuple[Cut, MovedRows | None]:
-    """Collective. `by` is None if the user has left it to us."""
+    """Returns the cut, and its rows if they have moved. Collective. `by` is None if the user has left it open."""
     plain = _plain_cut(pool, shards, by or "rows", recipe)
     method = recipe.method_for(pool.shape)
     rows = pool.shape[0]

@@ -92,7 +92,8 @@ class EntryPool(Source):
             return route_entries(
                 self.comm, self.own(drain=True), cut, first_shard, places, self.budget, self.duplicates, sorter
             )
-        return (self.source.read(cut.owned(number)[len(cut.shape) == 1]) for number in numbers)
+        axis = cut.dimensions.index(0)
+        return (self.source.read(cut.owned(number)[axis]) for number in numbers)
 
     def patterns(self, cut: Cut, first_shard: tuple[int, ...]) -> Iterator[Entries]:
         """As `route` for a cut by rows, but the entries stay here too, and those returned may lack their values."""
@@ -123,9 +124,10 @@ class EntryPool(Source):
 
     def loads(self, cut: Cut, places: Array | None) -> Array:
         """The number of entries in each shard. Duplicates count apart."""
-        dimension = int(cut.by == "columns" and len(cut.shape) == 2)
         if cut.by != "grid":
-            return np.diff(self.counts(dimension).below(np.array(cut.bounds[cut.by == "columns"])))
+            axis = 1 if cut.by == "columns" else 0
+            dimension = axis if len(cut.shape) == 2 else 0
+            return np.diff(self.counts(dimension).below(np.array(cut.bounds[axis])))
         own = np.zeros(cut.shards, np.int64)
         with raise_on_all_ranks(self.comm):
             for chunk in batches(self.own(), self.budget.batch(1)):

@@ -98,7 +98,7 @@ def _numbering(diagonals: Array) -> Callable[[Array], Array]:
 
 
 def _in_symmetric_pairs(entries: Entries, diagonals: Array) -> Array:
-    """The main diagonal, if it is listed, is its own mirror image."""
+    """Marks the entries on these diagonals that equal their mirror images, and those. (i, i) mirrors itself."""
     row, column = entries.coords
     values = bits(entries.values)
     rows = entries.shape[0]

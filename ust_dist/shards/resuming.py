@@ -32,12 +32,15 @@ def write_or_keep(comm: Comm, tasks: Iterable[ShardTask], count: int, draft: dra
     total = comm.allreduce(len(done), add)
     from_rank_0(comm, lambda: _keep(draft))
     raise Checkpointed(
-        f"Stopped by a signal with {total:,} shards of {draft.final} written. Run the same partition again to go on.", 0
+        f"Stopped by a signal with {total:,} shards of {draft.final} written. Run the same partition again to go on."
     )
 
 
 def _until_stopped(tasks: Iterable[ShardTask], folder: Path, has_kept: bool) -> Iterator[tuple[int, str, ShardRecord]]:
-    """A request to stop is heeded only after a new shard, so every run gets further."""
+    """Writes or keeps each shard, and yields its number, key and record.
+
+    A request to stop is heeded only after a new shard, so every run gets further.
+    """
     for task in tasks:
         key = task.checksum()
         kept = _kept_record(folder, task, key) if has_kept else None

@@ -35,7 +35,7 @@ class WholeOrder:
 
 
 def fits_one_worker(pool: EntryPool, method: str, is_asked: bool) -> bool:
-    """Collective. A method that is asked for and does not fit is refused."""
+    """Whether one worker has the memory for the method. If not, one that is asked for is refused. Collective."""
     budget = pool.budget
     need = reordering.BYTES_PER_ENTRY[method] * pool.total() + 64 * pool.shape[0]
     if need <= budget.size * (2 * pool.comm.size if is_asked and not budget.given else 1):
@@ -61,10 +61,10 @@ def find_order(
         if pool.comm.rank == 0:
             progress.report("Reordering", 0, None)
             graph = reordering.graph_of(row, column, size)
-            order, bounds = (
-                reordering.order_by_metis(graph, shards)
-                if method == "metis"
-                else (reordering.order_by_rcm(graph), None)
-            )
-            order = None if only_if_better and not reordering.narrows(row, column, order) else order
+            if method == "metis":
+                order, bounds = reordering.order_by_metis(graph, shards)
+            else:
+                order = reordering.order_by_rcm(graph)
+            if only_if_better and not reordering.narrows(row, column, order):
+                order = None
     return pool.comm.broadcast((order, bounds))

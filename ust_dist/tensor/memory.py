@@ -46,6 +46,7 @@ _limit: ContextVar[int | None] = ContextVar("limit", default=None)
 
 @contextmanager
 def memory_limit(size: int | None) -> Iterator[None]:
+    """Makes `require_memory` refuse more than `size` bytes within the block. None sets no limit."""
     token = _limit.set(size)
     try:
         yield
@@ -54,8 +55,8 @@ def memory_limit(size: int | None) -> Iterator[None]:
 
 
 def require_memory(size: int, what: str, cure: str = "") -> None:
-    """Refuse an allocation that this machine could never hold, before the kernel's OOM killer does."""
-    if size > (limit := _limit.get() or size):
+    """Refuses an allocation that exceeds `memory_limit` or this machine's memory, before the OOM killer strikes."""
+    if (limit := _limit.get()) and size > limit:
         raise InputError(f"{what} needs {in_bytes(size)}, but `memory=` allows {in_bytes(limit)}. {cure}".strip())
     if size > (memory := machine_memory()):
         raise InputError(f"{what} needs {in_bytes(size)}, but this machine has {in_bytes(memory)}. {cure}".strip())

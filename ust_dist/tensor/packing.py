@@ -210,16 +210,18 @@ def _concatenate_windows(pieces: Iterator[dict[str, Array]], count: int, structu
         for name, more in piece.items():
             array, start = arrays[name], filled[name]
             more = more[1:] + array[start - 1] if name.startswith("pos") else more
-            filled[name] = stop = start + len(more)
+            stop = start + len(more)
+            filled[name] = stop
             if stop > len(array):  # room that is never touched takes no memory
                 expected = min(stop * count // done * 5 // 4, 64 * stop + (1 << 26)) if done < count else stop
                 arrays[name] = aligned_empty((expected,), array.dtype)
                 arrays[name][:start] = array[:start]
             arrays[name][start:stop] = more
     arrays = {name: array[: filled[name]] for name, array in arrays.items()}
-    return arrays | {
-        n: _narrow_indices(pos, int(pos[-1]), structure, n) for n, pos in arrays.items() if n.startswith("pos")
-    }
+    for name, array in arrays.items():
+        if name.startswith("pos"):
+            arrays[name] = _narrow_indices(array, int(array[-1]), structure, name)
+    return arrays
 
 
 def _pull_padding_inside(storage: Storage) -> None:

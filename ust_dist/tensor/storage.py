@@ -73,6 +73,7 @@ class Storage:
         arrays = {name: array for name, array in self.arrays.items() if name not in dropped} | images
         structure = replace(self.structure, dictionary=as_dictionary, narrow=False)
         other = replace(self, structure=structure, arrays=arrays | {"values": values})
+        # These cached properties depend only on the pattern.
         vars(other).update(reach=self.reach, overhanging=self.overhanging)
         return other
 

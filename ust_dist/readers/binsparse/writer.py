@@ -33,7 +33,7 @@ def write(path: Path, source: Source, nnz: int) -> None:
         written = 0
         for chunk in source.chunks(range(shape[0])):
             span = slice(written, written + len(chunk))
-            written = written + len(chunk)
+            written += len(chunk)
             if written <= nnz:
                 for dataset, axis in zip(axes, chunk.coords, strict=True):
                     dataset[span] = axis.astype(index)

@@ -143,7 +143,7 @@ class Boeing(Source):
         count = 0
         first = 0
         for numbers in last.rest():
-            count = count + len(numbers)
+            count += len(numbers)
             first = first or int(numbers[0])
         if last.short_line and not count and self.file.tail[-1:] > b" ":
             cause = "the file ends within the field of its last number, so it seems truncated."

@@ -153,9 +153,9 @@ class Parquet(EntryListSource):
             before += int(starts[-1])
             row = int(starts[groups[0]]) if groups else 0
             implied = self._implied_columns(part)
-            for record in self._records(
-                part, groups, [name for name in names if name not in implied] or part.schema.names[:1]
-            ):
+            # If all are implied, any one column gives the number of rows.
+            stored = [name for name in names if name not in implied] or part.schema.names[:1]
+            for record in self._records(part, groups, stored):
                 make_error = partial(_row_error, part.path, row)
                 rows = np.arange(row, row + len(record))
                 numbers = [
@@ -166,7 +166,8 @@ class Parquet(EntryListSource):
                 ]
                 if len(record):
                     yield EntryBatch(numbers, make_error)
-                row, done = row + len(record), done + len(record)
+                row += len(record)
+                done += len(record)
                 progress.report("Reading" if notes is None else "Measuring", done, max(done, own.stop - own.start))
 
     def _records(self, part: _ParquetPart, groups: list[int], names: list[str]) -> Iterator[Any]:

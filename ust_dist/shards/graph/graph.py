@@ -105,7 +105,8 @@ class Graph:
         def merge(window: Window) -> Entries:
             source, target = labels.take(window.sources), labels.take(window.targets)
             crossing = np.flatnonzero(source != target)
-            numbers, one_each = group([source := source.take(crossing)])
+            source = source.take(crossing)
+            numbers, one_each = group([source])
             terms = window.weights.take(crossing).astype(np.int64), (numbers, target.take(crossing))
             sums = csr_array(terms, shape=(numbers.max(initial=0) + 1, count)).tocoo()
             coords = source[one_each].take(sums.row).astype(np.int64), sums.col.astype(np.int64)
@@ -119,7 +120,8 @@ class Graph:
     def _localise(self, vertices: Array) -> Array:
         local: Array = vertices - self.own.start
         outside = np.flatnonzero(self._is_ghost(vertices))
-        numbers, one_each = group([ghosts := vertices.take(outside)])
+        ghosts = vertices.take(outside)
+        numbers, one_each = group([ghosts])
         local[outside] = len(self.own) + np.searchsorted(self._ghosts.indices, ghosts[one_each]).take(numbers)
         return local
 
@@ -127,7 +129,7 @@ class Graph:
         return self.comm.allreduce(self._windows.length, add)
 
     def _remove_hubs(self) -> None:
-        """An edge counts for both of its ends."""
+        """Drops the edges of all hubs. An edge counts towards the degrees of both of its ends."""
         with raise_on_all_ranks(self.comm):
             degrees = self.new_array(index_type(2 * self.size))
             for window in self.windows():

@@ -101,7 +101,8 @@ def _share_or_copy(storage: Storage, values: Array, *indices: Array) -> tuple[li
     index = indices[0].dtype
     suits = index in (needed, np.int64) and all(array.dtype == index for array in indices)
     if storage.structure.levels[0].expression.is_diagonal and values.ndim == 2:  # dia_array always narrows offsets
-        suits = index == (needed := index_type(max(storage.shape)))
+        needed = index_type(max(storage.shape))
+        suits = index == needed
     arrays = [values, *indices]
     owned = all(any(np.may_share_memory(array, own) for own in storage.arrays.values()) for array in arrays)
     if suits and owned and wide(values.dtype) == values.dtype and all(array.flags.writeable for array in arrays):
