@@ -58,6 +58,17 @@ def test_spectral_elements_have_a_forecast(cli, tmp_path):
     assert "200,000 elements" in printed and "will not fit: a node needs about 40.3 GB" in printed
 
 
+def test_the_forecast_of_spectral_elements_has_multigrid(cli, tmp_path):
+    job = '[steps.helmholtz]\nbox = "100x100x10"\norder = 9\noutput = "u.vtu"\nprecond = "{}"'
+    printed = {
+        precond: dry_run(cli, tmp_path, job.format(precond), 'memory_per_node = "24GB"')
+        for precond in ("jacobi", "auto", "amg")
+    }
+    assert "not fit" not in printed["jacobi"]
+    assert "12.1 GB more" in printed["auto"] and "Multigrid will not fit" in printed["auto"]
+    assert "will not fit: a node needs about 32.3 GB" in printed["amg"]
+
+
 def test_a_job_asks_for_the_most_that_its_sweep_needs(cli, tmp_path):
     job = SOLVE.format("gallery:poisson3d:{n}").replace("x.npy", "x{n}.npy") + "[sweep]\nn = "
     small, large, both = (asked_mebibytes(dry_run(cli, tmp_path, job + n)) for n in ("[9]", "[200]", "[9, 200]"))

@@ -34,6 +34,9 @@ _SIZE_KEYS = (
 )
 """Besides its inputs, these decide a task's memory. Tasks of a sweep that agree in them share a forecast."""
 _BYTES_PER_ELEMENT_POINT = 200
+_MULTIGRID_BYTES_PER_POINT = 120
+_MULTIGRID_BYTES_PER_ELEMENT = 1200
+"""Together, what CG with p-multigrid adds to the set-up's peak, as measured on deformed elements of orders 1 to 15."""
 _MARGIN = 2
 _MARGIN_PER_WORKER = 256 << 20
 """For the compiler, MPI's buffers, or Dask's second process."""
@@ -129,11 +132,25 @@ class _Forecaster:
             yield f"  The size of its mesh is known once the step {maker.step!r} has run."
             return
         elements = sizes.element_count(mesh, task.arguments["box"])
-        own_points = -(-elements // request.workers) * (task.arguments["order"] + 1) ** 3
+        own_elements = -(-elements // request.workers)
+        own_points = own_elements * (task.arguments["order"] + 1) ** 3
         need = memory.PROCESS_BYTES + _BYTES_PER_ELEMENT_POINT * own_points
         yield f"  To set up {counted(elements, 'element')}, a worker takes about {in_bytes(need)}."
-        yield "  The vectors and the preconditioner come on top of that."
-        yield from memory.node_lines(need * request.per_node, request, self._profile)
+        multigrid = _MULTIGRID_BYTES_PER_POINT * own_points + _MULTIGRID_BYTES_PER_ELEMENT * own_elements
+        precond = task.arguments["precond"]
+        if precond == "amg":
+            yield f"  Multigrid and CG's vectors take about {in_bytes(multigrid)} more."
+            need += 0 if request.gpu else multigrid
+        elif precond == "auto":
+            yield "  The vectors come on top of that."
+            yield f"  If auto moves on to multigrid, it and CG's vectors take about {in_bytes(multigrid)} more."
+        else:
+            yield "  The vectors and the preconditioner come on top of that."
+        node = need * request.per_node
+        yield from memory.node_lines(node, request, self._profile)
+        limit = memory.node_limit(request, self._profile)
+        if precond == "auto" and limit and not request.gpu and node <= limit < node + request.per_node * multigrid:
+            yield f'warning: Multigrid will not fit into a node\'s {in_bytes(limit)}. Add nodes, or precond = "jacobi".'
 
     def _first_reader(self, task: Task) -> Task:
         """The task that reads the original of this one's tensor, which steps may since have cut or exported."""
