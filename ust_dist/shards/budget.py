@@ -16,7 +16,7 @@ from ust_dist.comm.base import Comm
 from ust_dist.errors import InputError
 from ust_dist.shards.spilling import SpillFile, SpillList
 from ust_dist.shards.spool import Spool
-from ust_dist.tensor.memory import machine_memory
+from ust_dist.tensor.memory import machine_memory, memory_limit
 from ust_dist.tensor.types import Array, DType
 from ust_dist.threads import at_most
 
@@ -31,7 +31,9 @@ _THREAD_BYTES = 100_000_000
 def parse_memory(given: str | int) -> int:
     """Bytes, from a number or from text such as 512MB, 1.5G or 2GiB."""
     if isinstance(given, str) and (found := _SIZE.fullmatch(given)):
-        size = int(float(found[1]) * (1024 if found[3] else 1000) ** " kmgt".index((found[2] or " ").lower()))
+        number, prefix, is_binary = found.groups()
+        power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
+        size = int(float(number) * (1024 if is_binary else 1000) ** power)
     elif isinstance(given, Integral):
         size = int(given)
     else:
@@ -64,13 +66,18 @@ class Budget:
         """Limits the threads to as many as the budget has room for, since each has its own temporary arrays."""
         return at_most(self.size // _THREAD_BYTES)
 
+    def allocations(self) -> AbstractContextManager[None]:
+        """Refuses any single allocation that exceeds the budget, if the user has given one."""
+        return memory_limit(self.size if self.given else None)
+
     def tidy(self) -> None:
         """Returns freed memory to the system, between steps.
 
         The allocators keep what was freed, in pieces that the next step may have no use for.
         """
         if self.given:
-            getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
+            if malloc_trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # only glibc has it
+                malloc_trim(0)
             if arrow := sys.modules.get("pyarrow"):
                 arrow.default_memory_pool().release_unused()
 

@@ -26,7 +26,7 @@ _COMMENT = re.compile(rb"^[ \t]*[%#].*", re.MULTILINE)
 _TO_THE_END = 2**63
 
 
-def recognises(path: Path, head: bytes) -> bool:
+def recognises(head: bytes) -> bool:
     lines = _COMMENT.sub(b"", b"\n".join(head.splitlines())).splitlines()
     return size_line([line for line in lines if line.strip()]) is not None
 
@@ -143,7 +143,7 @@ class Boeing(Source):
         count = 0
         first = 0
         for numbers in last.rest():
-            count = count + len(numbers)
+            count += len(numbers)
             first = first or int(numbers[0])
         if last.short_line and not count and self.file.tail[-1:] > b" ":
             cause = "the file ends within the field of its last number, so it seems truncated."
