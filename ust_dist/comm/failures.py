@@ -50,6 +50,11 @@ def raise_on_all_ranks(comm: Comm) -> Iterator[None]:
     raise shared from own
 
 
+def can_recover_from(comm: Comm, error: Error) -> bool:
+    """Whether all ranks have raised this error at the same point, so that they can go on together. It sends nothing."""
+    return not isinstance(error, Disagreement) and (error.on_all_ranks or comm.size == 1)
+
+
 def from_rank_0(comm: Comm, action: Callable[[], T]) -> T:
     """Collective. Runs `action` on rank 0 alone. All ranks get its result or its error.
 

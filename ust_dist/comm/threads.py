@@ -1,4 +1,4 @@
-"""Ranks as threads of this process, with queues between them. The real communicator runs on these at any size."""
+"""Ranks as threads of this process, with queues between them. Compiling ahead and tests use them."""
 
 import threading
 from collections import Counter, defaultdict

@@ -15,7 +15,6 @@ from ust_dist.elements.mesh import cells_of
 from ust_dist.elements.operator import ElementOperator
 from ust_dist.errors import InputError
 from ust_dist.linalg.halo import GhostUpdate, Halo
-from ust_dist.linalg.plan import Plan
 from ust_dist.publish import explain_write_errors, file_checksum, sync
 from ust_dist.shards.outputs import Output
 from ust_dist.tensor.types import Array
@@ -72,11 +71,7 @@ def export(operator: ElementOperator, output: Output, fields: Mapping[str, Array
 def _fetch_values(operator: ElementOperator, halo: Halo, values: Array) -> Array:
     with raise_on_all_ranks(operator.worker.comm):
         own = operator.vector(np.ascontiguousarray(values, float))
-        update = GhostUpdate(halo, own.dtype, values.shape[1])
-    plan = Plan(*update.start, *update.finish)
-    plan.set("x", own.address)
-    plan()
-    return operator.worker.device.download(update.ghosts)
+    return operator.worker.device.download(GhostUpdate.completed(halo, own).ghosts)
 
 
 def _write(path: Path, lines: Iterator[str]) -> None:

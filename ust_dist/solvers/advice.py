@@ -108,7 +108,7 @@ def advice(
         return ""
     method, precond, dtype, tried = attempt
     stored = isinstance(matrix, AssembledOperator)
-    signs = None if method == "lsqr" else matrix.remembered("diagonal signs", lambda: diagonal_signs(matrix))
+    signs = None if method == "lsqr" else diagonal_signs(matrix)
     single = np.finfo(dtype).bits == 32
     failure = _FailedSolve(method, precond, settings, equilibration.hermitian, signs, stored, single, bool(tried))
     if incompatibility is None:

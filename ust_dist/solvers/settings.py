@@ -20,6 +20,11 @@ SUCCESSES = ("converged", "least_squares")
 """The reasons of a solve that has found x."""
 
 
+def default_tolerance(dtype: DType) -> float:
+    """The relative tolerance of a solve or a spectrum in this type, if the user gives none."""
+    return 1e-8 if np.finfo(dtype).bits == 64 else 1e-5
+
+
 @dataclass(frozen=True)
 class SolveSettings:
     """The options of a solve other than its preconditioner, checked."""
@@ -68,9 +73,7 @@ class SolveSettings:
 
     def rtol_for(self, dtype: DType) -> float:
         """The relative tolerance of a solve in this type."""
-        if self.rtol is not None:
-            return float(self.rtol)
-        return 1e-8 if np.finfo(dtype).bits == 64 else 1e-5
+        return default_tolerance(dtype) if self.rtol is None else float(self.rtol)
 
 
 class Outcome(NamedTuple):

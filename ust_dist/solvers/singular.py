@@ -56,10 +56,10 @@ class SingularSystems:
 
     incompatible: Array
     """The norm of the part of b that was removed, relative to b. It is 0 where the tolerance has room for that part."""
-    is_only_obstacle: Array
-    """Marks the systems that have converged for the rest of b, and fail only because of that part."""
     _reported: Array
     """The same for the user: in the plain norm, unless it exceeds the tolerance only with equilibrated rows."""
+    is_only_obstacle: Array
+    """Marks the systems that have converged for the rest of b, and fail only because of that part."""
 
     def __init__(self, problem: Problem, null_space: NullSpace) -> None:
         self._problem = problem

@@ -90,11 +90,10 @@ class SolveCheckpointer(Checkpointer[tuple[int, RestoredState]]):
         for name, values in arrays.items():
             workspace.restore(name, values)
         iteration = saved["iteration"]
-        if whole:
-            self._continue_from(saved)
         if not whole:
             self._tell(f"The checkpoint was written {obstacle}, so the solve restarts from its x, at iteration 0.")
             return iteration, RestoredState.X
+        self._continue_from(saved)
         self._tell_of_changes(saved)
         return iteration, RestoredState.FINISHED if saved["finished"] else RestoredState.RUNNING
 

@@ -15,7 +15,8 @@ from typing import Any, NamedTuple
 
 from ust_dist import timing
 from ust_dist.cached import cached_property
-from ust_dist.errors import DeviceError, Disagreement, InputError
+from ust_dist.comm.failures import can_recover_from
+from ust_dist.errors import DeviceError, InputError
 from ust_dist.linalg.assembled import AssembledOperator
 from ust_dist.linalg.csr.room import require_free_memory
 from ust_dist.linalg.high_order import HighOrderOperator
@@ -161,7 +162,7 @@ class Strategy:
                 with timing.section(timing.SETUP):
                     self._built[stage] = self._build(choice)
             except (InputError, DeviceError) as error:
-                if isinstance(error, Disagreement) or not (error.on_all_ranks or self._matrix.worker.comm.size == 1):
+                if not can_recover_from(self._matrix.worker.comm, error):
                     raise
                 cause = str(error).partition(". ")[0].partition("\n")[0].removesuffix(".")
                 self._built[stage] = f"{choice.name} could not be built ({cause})"

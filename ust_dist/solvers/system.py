@@ -132,11 +132,11 @@ class System:
         action = self.preconditioner.product(self.workspace[source], self.workspace[into])
         return Plan(action, kind=timing.PRECONDITIONER)
 
-    def preconditioned(self, source: Load, state: bool = False) -> tuple[Expr, StepPart]:
+    def preconditioned(self, source: Load) -> tuple[Expr, StepPart]:
         """The preconditioned vector, and the part of a step that brings it up to date. A scaling needs no vector."""
         if self._scaled:
             return self._scaled(source), {}
-        (result,) = self.workspace.vectors(f"preconditioned_{source.buffer.name}", like=source, state=state)
+        (result,) = self.workspace.vectors(f"preconditioned_{source.buffer.name}", like=source, state=False)
         return result, self.precondition(source, result)
 
     def column_factor(self) -> Expr | None:

@@ -11,9 +11,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ust_dist import timing
-from ust_dist.comm.failures import raise_on_all_ranks
+from ust_dist.comm.failures import can_recover_from, raise_on_all_ranks
 from ust_dist.emit.tracing import trace
-from ust_dist.errors import DeviceError, Disagreement, InputError
+from ust_dist.errors import DeviceError, InputError
 from ust_dist.linalg.assembled import AssembledOperator
 from ust_dist.linalg.csr.local_rows import LocalRows
 from ust_dist.linalg.csr.pattern import diagonal_matrix
@@ -155,9 +155,8 @@ class AdaptivePreconditioner:
                     choice = replace(choice, block_size=choice.block_size or find_node_size(pencil.matrix))
                 return build(choice, pencil.matrix if shift is None else self._shifted(shift), self._hints)
         except (InputError, DeviceError) as error:
-            is_shared = error.on_all_ranks or pencil.matrix.worker.comm.size == 1
             may_go_on = not self._is_named or (shift is None and self._is_stored)
-            if isinstance(error, Disagreement) or not (is_shared and may_go_on):
+            if not (may_go_on and can_recover_from(pencil.matrix.worker.comm, error)):
                 raise
             self._tell("%s could not be built: %s", choice.name, error)
             if shift is not None:

@@ -9,6 +9,7 @@ import numpy as np
 from ust_dist.errors import InputError
 from ust_dist.linalg.vector import Vector
 from ust_dist.solvers.checkpointing import Checkpoints
+from ust_dist.solvers.settings import default_tolerance
 from ust_dist.tensor.types import Array, DType
 
 _LEAST_MAXITER = 1000
@@ -44,9 +45,7 @@ class SpectrumSettings:
 
     def tol_for(self, dtype: DType) -> float:
         """The tolerance for a result of this type."""
-        if self.tol is not None:
-            return float(self.tol)
-        return 1e-8 if np.finfo(dtype).bits == 64 else 1e-5
+        return default_tolerance(dtype) if self.tol is None else float(self.tol)
 
     def maxiter_for(self, rows: int) -> int:
         return max(_LEAST_MAXITER, 10 * rows) if self.maxiter is None else int(self.maxiter)

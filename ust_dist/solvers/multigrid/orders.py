@@ -4,9 +4,9 @@ import copy
 import logging
 from dataclasses import dataclass, replace
 
-from ust_dist.comm.failures import raise_on_all_ranks
+from ust_dist.comm.failures import can_recover_from, raise_on_all_ranks
 from ust_dist.emit.ir import select
-from ust_dist.errors import Disagreement, InputError
+from ust_dist.errors import InputError
 from ust_dist.linalg.high_order import HighOrderOperator, Transfer
 from ust_dist.linalg.operator import LinearOperator
 from ust_dist.linalg.plan import Action, Plan
@@ -100,7 +100,7 @@ def _coarsen(matrix: HighOrderOperator) -> tuple[HighOrderOperator, Transfer] | 
         return matrix.coarsened(order // 2)
     except InputError as error:
         comm = matrix.worker.comm
-        if isinstance(error, Disagreement) or not (error.on_all_ranks or comm.size == 1):
+        if not can_recover_from(comm, error):
             raise
         if comm.rank == 0:
             log.info("Multigrid has no level of order %d: %s", order // 2, error)
