@@ -73,7 +73,7 @@ class Comm:
             self.calls.record_array(whole)
 
     def add_stream_transport(self, gpus: Hashable, transport: StreamTransport) -> None:
-        """Keeps it as long as this communicator, and has it aborted if the ranks can no longer communicate."""
+        """Keeps a GPU transport for this communicator's life, and aborts it if the ranks can no longer communicate."""
         self.stream_transports[gpus] = transport
         self.watchdog.on_failure.append(transport.abort)
 
@@ -177,7 +177,10 @@ class Comm:
         return (self.calls.digest ^ kind << 1) | 1
 
     def raise_disagreement(self) -> NoReturn:
-        """For ranks that have all met a MISMATCH in one collective. They can go on if no message can be left over."""
+        """Raises the error that names the first call that differs, once all ranks have met a MISMATCH.
+
+        The communicator stays usable unless a message may be left over.
+        """
         own = self.calls.history()
         latest = self.calls.latest
         self.calls.restart(own.generation + 1)

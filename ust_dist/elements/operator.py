@@ -69,9 +69,8 @@ class ElementOperator(HighOrderOperator):
         self.mass, mass_term, stiffness = self._accumulate_sums().T
         whole = stiffness + mass_term
         pinned = 2 ** np.round(np.log2(np.where(whole == 0, 1, abs(whole))))
-        self._diagonal, self.extra = (
-            np.where(self.fixed, pinned, each).astype(self.dtype) for each in (whole, mass_term)
-        )
+        self._diagonal: Array = np.where(self.fixed, pinned, whole).astype(self.dtype)
+        self.extra = np.where(self.fixed, pinned, mass_term).astype(self.dtype)
         self.has_boundary = worker.comm.any(self.fixed.any())
         with raise_on_all_ranks(worker.comm):
             self.extras = [self._as_matrix(self.extra[a:b]) for a, b in pairwise(layout.local_bounds)]
@@ -156,8 +155,7 @@ class ElementOperator(HighOrderOperator):
             return found
 
     def diagonal(self) -> Array:
-        diagonal: Array = self._diagonal
-        return diagonal
+        return self._diagonal
 
     def known_rows(self) -> Array | None:
         return self.fixed if self.has_boundary else None

@@ -98,9 +98,9 @@ class ElementShard:
         rows[rows < 0] = len(owned) + np.searchsorted(self.ghosts, nodes[rows < 0])
         points, self.sums, kinds, arrays = self._compute_geometry(numbering, elements, rows)
         self.points = points[:, : len(owned)]
-        self.fixed = np.zeros(len(self.sums), bool)
-        self.fixed[rows[fixed]] = True
-        self.fixed = self.fixed[: len(owned)]
+        is_fixed = np.zeros(len(self.sums), bool)
+        is_fixed[rows[fixed]] = True
+        self.fixed = is_fixed[: len(owned)]
         self.groups = list[ShardGroup]()
         for is_outer, (number, kind) in product((False, True), enumerate(GEOMETRIES)):
             within = np.flatnonzero(outer[kinds == number] == is_outer)

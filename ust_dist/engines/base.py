@@ -168,7 +168,7 @@ class Engine:
 
 @contextmanager
 def interruptible() -> Iterator[None]:
-    """A notebook keeps the traceback of Ctrl-C. Its variables hold futures, whose tasks would go on running."""
+    """Clears the frames that Ctrl-C unwinds. A notebook keeps their futures, whose tasks would go on running."""
     try:
         yield
     except KeyboardInterrupt as interrupt:

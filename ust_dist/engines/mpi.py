@@ -93,7 +93,7 @@ class MpiEngine(Engine):
             mpi_exit.watch(self.comm)
 
     def run(self, function: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
-        """A call that sends no more than it must has no step in which ranks would learn that one's GPU is full."""
+        """Tells the other ranks of a device error, such as a full GPU. A warm call has no message that would."""
         try:
             return function(*arguments)
         except DeviceError as error:

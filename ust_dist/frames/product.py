@@ -29,9 +29,8 @@ def product(
     sums = stage(SingleShard.multiply, calls)
     pairs = [(giver, owner) for giver, neighbours in enumerate(exported.neighbours) for owner in neighbours[out]]
     partials: list[list[Delayed]] = [[] for _ in shards]
-    for (_, owner), partial in zip(
-        pairs, stage(_partial, [(sums[giver], owner) for giver, owner in pairs]), strict=True
-    ):
+    sent = stage(_partial, [(sums[giver], owner) for giver, owner in pairs])
+    for (_, owner), partial in zip(pairs, sent, strict=True):
         partials[owner].append(partial)
     return stage(_reduce, [(*each, formula, alpha) for each in zip(shards, sums, partials, strict=True)])
 

@@ -102,7 +102,8 @@ class Checkpointer(Generic[Restored]):
         self._copies: dict[str, Array] = {}
         self._saved: tuple[int, bool] = (0, False)
         self._saved_at = self._checked_at = time.monotonic()
-        self._checked, self._next = 0, 1  # so that even a solve that is stopped at once gets further
+        self._checked = 0
+        self._next = 1  # so that even a solve that is stopped at once gets further
 
     def _iteration(self) -> int:
         raise NotImplementedError
@@ -224,7 +225,7 @@ class Checkpointer(Generic[Restored]):
         return files.Parts(checkpoint_folder.folder_of(self._root, self._number), self._comm.size)
 
     def _copy(self, name: str, array: Array) -> Array:
-        """Into the memory of the last one, which is on disk by now. Fresh pages cost several times the copy."""
+        """Copies an array into the last checkpoint's buffer, since fresh pages cost several times the copy."""
         kept = self._copies.get(name)
         if kept is None or (kept.shape, kept.dtype) != (array.shape, array.dtype):
             kept = self._copies[name] = np.empty(array.shape, array.dtype)
@@ -232,7 +233,7 @@ class Checkpointer(Generic[Restored]):
         return kept.ravel()
 
     def wait(self) -> None:
-        """Until the last checkpoint is on disk from all ranks. Only then do the earlier ones go."""
+        """Waits until all ranks have the last checkpoint on disk, and then removes the earlier ones."""
         writing = self._writing
         self._writing = None
         if writing:

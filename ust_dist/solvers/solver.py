@@ -1,4 +1,4 @@
-"""The solver of one matrix: it runs its methods in turn until one has solved a system, and can then take the next."""
+"""The solver of one matrix. It tries its methods and preconditioners in turn, and can be reused for another b."""
 
 import logging
 import time

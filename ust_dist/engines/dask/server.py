@@ -154,9 +154,8 @@ class RankServer:
         else:
             self._transport.cancel(run)
             self._abort_streams_soon(_UNWINDING_SECONDS, run)
-            self._jobs.put(
-                partial(self._transport.leave, run)
-            )  # in case this rank has finished, and a peer still waits
+            # This rank may have finished the run while a peer still waits for it.
+            self._jobs.put(partial(self._transport.leave, run))
 
     def _abort_streams_soon(self, seconds: float, run: int | None) -> None:
         """Frees the rank's thread if it is blocked on a GPU's stream, in this run or in any, where it sees nothing."""
@@ -184,7 +183,8 @@ class RankServer:
     def _free(self, run: int, number: int | None) -> None:
         """Drops one of a run's objects, or with no number all of them."""
         objects = self._objects.get(run, {})
-        objects.pop(number or 0, None)
+        if number is not None:
+            objects.pop(number, None)
         if number is None or not objects:
             self._objects.pop(run, None)
 

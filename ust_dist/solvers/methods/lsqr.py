@@ -50,8 +50,11 @@ def lsqr(system: System) -> Method:
         lightest = 1 if equilibration.pinned else lower.light_size(equilibration.light, scaling.least_factor)
         (light,) = workspace.scalars("light", initial=lightest)
         begin = system.step("begin", {r: u, beta: dot(u, u)}, {beta: sqrt(lower.whole(beta)), remainder: beta})
-        follow = [{r: (sine * sine) * r - (cosine * remainder) * u}, iteration.measure(r)]
-        follow.append(lower.penalise(iteration.squared_equilibrated, iteration.squared_residual))
+        follow = [
+            {r: (sine * sine) * r - (cosine * remainder) * u},
+            iteration.measure(r),
+            lower.penalise(iteration.squared_equilibrated, iteration.squared_residual),
+        ]
         bound = limited(light)
         wanted = iteration.goal * bound * bound * iteration.squared_equilibrated / (remainder * remainder)
     else:

@@ -63,7 +63,8 @@ class Amg(PreconditionerOperator):
                     return None
                 if found := galerkin_product(level.rows.matrix, prolongator, hermitian, coarsening.width):
                     coarsening = following
-                    self._transfers += [found[1]] if renewable else []
+                    if renewable:
+                        self._transfers.append(found[1])
                     return found
             return None
 

@@ -35,7 +35,7 @@ def require_nonzero_diagonal(matrix: LinearOperator, user: str) -> None:
 
 
 def pseudoinverse_diagonal(matrix: LinearOperator) -> Vector:
-    """Collective. The reciprocals of a known diagonal, and 0 where that is."""
+    """Collective. The reciprocals of a known diagonal, with 0 where the diagonal is 0."""
     diagonal = matrix.diagonal_vector()
     assert diagonal is not None
     with raise_on_all_ranks(matrix.worker.comm):

@@ -58,7 +58,9 @@ def lanczos(matrix: LinearOperator, inverse_diagonal: Vector, hermitian: bool) -
     rest = {u: u - alpha * v - beta * last_v} if hermitian else {}
     extend = workspace.fuse("extend", rest, {beta: dot(u, u)}, {beta: sqrt(beta)})
     while True:
-        normalise(), measure(), extend()
+        normalise()
+        measure()
+        extend()
         diagonal, below = float(workspace.read(alpha)[0]), float(workspace.read(beta)[0])
         yield diagonal, below
         if not below > 1e-6 * abs(diagonal):
