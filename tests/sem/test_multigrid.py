@@ -86,6 +86,17 @@ def test_without_a_dirichlet_boundary_the_constant_is_removed():
         ud.solve(H, b + 1e-5, precond="amg")
 
 
+def test_the_advice_after_a_failure_works():
+    H = ud.sem.helmholtz(BENT, 4, h2=0, dirichlet=False, device="cpu")
+    f = H.interpolate(lambda x, y, z: 1 + x)
+    with pytest.raises(ud.NotConverged, match=r"weighted mean, H.mass\(\) @ f / H.mass\(\).sum\(\)"):
+        ud.solve(H, H.rhs(f), precond="amg")
+    b = H.rhs(f - H.mass() @ f / H.mass().sum())
+    with pytest.raises(ud.NotConverged, match='precond="amg"'):
+        ud.solve(H, b, precond="jacobi", maxiter=20)
+    assert ud.solve(H, b, precond="amg", maxiter=20).converged
+
+
 def test_complex_columns():
     H = ud.sem.helmholtz(BENT, 2, h1, h2, device="cpu", shards=2)
     b = H.rhs(lambda x, y, z: (x + 1j * y, 0, 1j * z), boundary=1)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ust_dist.linalg.assembled import AssembledOperator
+from ust_dist.linalg.high_order import HighOrderOperator
 from ust_dist.linalg.operator import LinearOperator
 from ust_dist.solvers.equilibration import Equilibration
 from ust_dist.solvers.inspection import diagonal_signs
@@ -26,8 +27,14 @@ class Incompatibility:
     is_only_obstacle: bool
     """Whether the solve has converged for the rest of b."""
 
-    def __str__(self) -> str:
-        cure = "Subtract the mean of b" if self.is_constant else "Subtract from b its projection on null_space"
+    def describe(self, *, has_elements: bool) -> str:
+        """The cause and its cure. With spectral elements, b is the source times the mass, so the source is mended."""
+        if not self.is_constant:
+            cure = "Subtract from b its projection on null_space"
+        elif has_elements:
+            cure = "Subtract from the source f its weighted mean, H.mass() @ f / H.mass().sum()"
+        else:
+            cure = "Subtract the mean of b"
         text = (
             f"The matrix is singular, and a part of b, {self.share:.3g} of its norm, lies in the null space, where no "
             f"x can match it. {cure}, or check that the sources and the boundary conditions balance."
@@ -56,6 +63,7 @@ class _FailedSolve:
     hermitian: bool
     signs: set[int] | None
     stored: bool
+    has_elements: bool
     single_precision: bool
     has_tried_others: bool
     """Whether `auto` has gone through its preconditioners."""
@@ -72,6 +80,8 @@ class _FailedSolve:
         if self.has_tried_others:
             return []
         definite = self.signs in ({1}, {-1})
+        if self.has_elements:
+            return [] if name in ("amg", "lu") else ['`precond="amg"`']
         if not self.stored:
             suits = self.hermitian and (definite or self.signs is None)
             return ['`precond="chebyshev"`'] if suits and name in ("none", "jacobi") else []
@@ -108,14 +118,18 @@ def advice(
         return ""
     method, precond, dtype, tried = attempt
     stored = isinstance(matrix, AssembledOperator)
+    has_elements = isinstance(matrix, HighOrderOperator)
     signs = None if method == "lsqr" else diagonal_signs(matrix)
     single = np.finfo(dtype).bits == 32
-    failure = _FailedSolve(method, precond, settings, equilibration.hermitian, signs, stored, single, bool(tried))
+    failure = _FailedSolve(
+        method, precond, settings, equilibration.hermitian, signs, stored, has_elements, single, bool(tried)
+    )
     if incompatibility is None:
         return _advice_for(reason, failure, finite=equilibration.finite) + _account(tried)
+    cause = incompatibility.describe(has_elements=has_elements)
     if not incompatibility.is_only_obstacle:
-        return f"{_advice_for(reason, failure, finite=equilibration.finite)} {incompatibility}"
-    return f"{incompatibility} It counts as converged under {failure.lsqr()}." if stored else str(incompatibility)
+        return f"{_advice_for(reason, failure, finite=equilibration.finite)} {cause}"
+    return f"{cause} It counts as converged under {failure.lsqr()}." if stored else cause
 
 
 def _advice_for(reason: str, failure: _FailedSolve, *, finite: bool) -> str:
