@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import ust_dist as ud
 from tests.solvers.problems import laplacian, noise, staggered, upwind
 from ust_dist.linalg.csr import room
-from ust_dist.solvers import strategy
+from ust_dist.solvers import later_stages
 
 ROD = laplacian(3000)
 HELMHOLTZ = sp.csr_array(laplacian(60, 60) - 1.3 * sp.eye_array(3600))
@@ -72,7 +72,7 @@ def test_without_memory_for_more_it_goes_back_to_jacobi(monkeypatch, caplog):
 
 
 def test_a_failure_says_what_was_tried(monkeypatch):
-    monkeypatch.setattr(strategy, "MOST_FILL", 180_000)
+    monkeypatch.setattr(later_stages, "MOST_FILL", 180_000)
     with pytest.raises(ud.NotConverged, match=r"with jacobi.*with amg.*lu could not be built.*`coordinates=`"):
         ud.solve(distributed(HELMHOLTZ), noise(3600), maxiter=500)
 

@@ -13,6 +13,7 @@ from ust_dist.linalg.operator import LinearOperator
 from ust_dist.linalg.vector import Vector
 from ust_dist.solvers.checkpointing import locked
 from ust_dist.solvers.iteration import Callback
+from ust_dist.solvers.later_stages import later_stages_for
 from ust_dist.solvers.preconditioners.choice import PreconditionerChoice
 from ust_dist.solvers.preconditioning import Hints, build
 from ust_dist.solvers.settings import Outcome, SolveSettings
@@ -95,10 +96,9 @@ def _strategy(
     if not isinstance(precond, PreconditionerChoice):
         return Strategy(matrix, precond)
     with timing.section(timing.SETUP):
-        strategy = Strategy(matrix, build(precond, matrix, hints, least_squares=least_squares))
-    if precond.name == "auto" and not least_squares:
-        strategy.allow_more(precond, hints, method)
-    return strategy
+        first = build(precond, matrix, hints, least_squares=least_squares)
+    is_automatic = precond.name == "auto" and not least_squares
+    return Strategy(matrix, first, later_stages_for(matrix, precond, hints, method) if is_automatic else None)
 
 
 def _take_from(cache: SolverCache, **keys: object) -> list[object | None]:

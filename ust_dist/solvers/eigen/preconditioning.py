@@ -24,11 +24,11 @@ from ust_dist.linalg.vector import Vector
 from ust_dist.solvers.eigen import operators
 from ust_dist.solvers.eigen.pencil import Pencil
 from ust_dist.solvers.inspection import diagonal_signs
+from ust_dist.solvers.later_stages import MOST_FILL, SMALL_ENTRIES, require_room_for
 from ust_dist.solvers.preconditioners.choice import PreconditionerChoice
 from ust_dist.solvers.preconditioners.jacobi import DiagonalScaling
 from ust_dist.solvers.preconditioners.nodes import find_node_size
 from ust_dist.solvers.preconditioning import Hints, build
-from ust_dist.solvers.strategy import MOST_FILL, SMALL_ENTRIES, require_room_for
 from ust_dist.tensor.types import Array
 
 log = logging.getLogger("ust_dist")
