@@ -90,8 +90,8 @@ class System:
     def limits_of_cg(self) -> Limits:
         """The limits for conjugate gradients.
 
-        On a definite matrix, the residual rises by at most the root of the condition number, and exact arithmetic would end
-        within `rows` iterations. Without symmetry, CG either gains at once or never does.
+        On a definite matrix, the residual rises by at most the root of the condition number, and exact arithmetic
+        would end within `rows` iterations. Without symmetry, CG either gains at once or never does.
         """
         eps = float(np.finfo(self.workspace.dtype).eps)
         if self.norms.equilibration.hermitian:
