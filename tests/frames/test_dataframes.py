@@ -4,7 +4,7 @@ import datetime
 import decimal
 import gc
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from unittest import mock
 
 import dask.dataframe as dd
@@ -15,6 +15,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from pandas.testing import assert_frame_equal, assert_series_equal
 
 import ust_dist as ud
+from ust_dist.engines.dask.engine import dask_engine
 from ust_dist.frames.cluster import Cluster
 
 EDGES = pd.DataFrame({"src": list("baacdb"), "dst": list("xyxzyx"), "w": [1.0, 2, 3, 4, 5, 6]})
@@ -181,6 +182,25 @@ def test_closing_and_ctrl_c_leave_no_tasks_behind(client):
         time.sleep(0.5)
         wait_until_empty()
         assert kept.tb
+
+
+def test_a_failed_task_keeps_no_tensor_alive(client):
+    def fail(part):
+        raise KeyError("the user's")
+
+    def objects():
+        return set(dask_engine(client).streams.objects)
+
+    gc.collect()
+    before = objects()
+    with ExitStack() as stack:
+        gc.disable()
+        stack.callback(gc.enable)
+        with suppress(KeyError):
+            tensor(dd.from_pandas(EDGES, npartitions=2).map_partitions(fail, meta=EDGES), engine=client)
+        with suppress(KeyError):
+            tensor(engine=client).scatter(dd.from_pandas(FEATURES, npartitions=2).map_partitions(fail, meta=FEATURES))
+        assert objects() <= before
 
 
 def test_batches(engine, compute, tmp_path):

@@ -18,7 +18,7 @@ from ust_dist.engines.base import Engine
 from ust_dist.engines.registry import WorkerRegistry, look_up, put
 from ust_dist.errors import EngineError, InputError
 from ust_dist.frames.graphs import as_delayed, stage
-from ust_dist.frames.waiting import error_of
+from ust_dist.frames.waiting import detached, error_of
 
 
 def _empty_registry(comm: Comm, token: str, first: Sequence[int]) -> WorkerRegistry:
@@ -92,7 +92,7 @@ class Cluster:
         try:
             for future in futures:
                 if error := error_of(future):
-                    raise error
+                    raise detached(error)
             return list(self.client.gather(futures))
         finally:
             for future in futures:
@@ -195,4 +195,4 @@ class Cluster:
         """Waits for a task, and raises if a worker is lost or stays paused, for which it might wait for ever."""
         if error := error_of(future, self.engine.raise_if_lost):
             self.engine.raise_if_lost()
-            raise error
+            raise detached(error)

@@ -1,7 +1,9 @@
 """Waits for Dask's tasks, and gives up on those that a worker's lack of memory would hold up for ever."""
 
+import copy
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from ust_dist.engines.dask.scheduler_plugin import PAUSED_HANDLER
@@ -33,6 +35,22 @@ def error_of(future: Any, check: Callable[[], None] = lambda: None) -> BaseExcep
                     "that you no longer need, give the workers a higher memory_limit, or add workers and call "
                     "rebalance() on the tensors. Then make the call again."
                 )
+
+
+def detached(error: BaseException) -> BaseException:
+    """A copy of a task's error, to be raised in its place. It is the error itself if its class cannot be copied.
+
+    Dask's own object lies in a reference cycle. Once raised, it would keep the caller's frames and tensors, and so
+    their workers, until the garbage collector ran.
+    """
+    with suppress(Exception):
+        other = copy.copy(error)
+        if str(other) == str(error):
+            other.__context__ = error.__context__
+            other.__cause__ = error.__cause__
+            other.__suppress_context__ = error.__suppress_context__
+            return other.with_traceback(error.__traceback__)
+    return error
 
 
 async def _wait_briefly(future: Any) -> tuple[bool, BaseException | None]:
