@@ -90,8 +90,8 @@ class System:
     def limits_of_cg(self) -> Limits:
         """The limits for conjugate gradients.
 
-        On a definite matrix, it rises by at most the root of the condition number, and exact arithmetic would end
-        within `rows` iterations. Without symmetry, CG either gains at once or never does.
+        On a definite matrix, the residual rises by at most the root of the condition number, and exact arithmetic
+        would end within `rows` iterations. Without symmetry, CG either gains at once or never does.
         """
         eps = float(np.finfo(self.workspace.dtype).eps)
         if self.norms.equilibration.hermitian:
@@ -132,11 +132,11 @@ class System:
         action = self.preconditioner.product(self.workspace[source], self.workspace[into])
         return Plan(action, kind=timing.PRECONDITIONER)
 
-    def preconditioned(self, source: Load, state: bool = False) -> tuple[Expr, StepPart]:
+    def preconditioned(self, source: Load) -> tuple[Expr, StepPart]:
         """The preconditioned vector, and the part of a step that brings it up to date. A scaling needs no vector."""
         if self._scaled:
             return self._scaled(source), {}
-        (result,) = self.workspace.vectors(f"preconditioned_{source.buffer.name}", like=source, state=state)
+        (result,) = self.workspace.vectors(f"preconditioned_{source.buffer.name}", like=source, state=False)
         return result, self.precondition(source, result)
 
     def column_factor(self) -> Expr | None:
