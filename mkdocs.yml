@@ -33,7 +33,7 @@ plugins:
           paths: [.]
           options:
             docstring_section_style: list
-            filters: ["!^_"]
+            filters: ["!^_", "^__call__$", "!^on_all_ranks$"]
             inherited_members: true
             members_order: source
             separate_signature: true

@@ -194,6 +194,11 @@ def test_a_store_is_the_same_without_a_compiler(target, tmp_path, monkeypatch):
     assert first["shards"] == second["shards"]
 
 
+def test_a_matrix_in_memory_is_loaded_without_a_compiler(python):
+    program = "import ust_dist as ud; print(ud.distribute(ud.read('gallery:poisson2d:200').to_scipy()).nnz)"
+    assert python("-c", program, env={"CC": "absent", "UST_DIST_CACHE": "empty"}).stdout == "199200\n"
+
+
 def test_a_tensor_does_not_share_its_source_s_values(monkeypatch):
     matrix = with_long_rows(700)
     A, _ = shards_of(matrix, monkeypatch, 1000, device="cpu")

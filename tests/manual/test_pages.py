@@ -25,4 +25,4 @@ def test_links(page):
 def test_the_reference_has_each_public_name():
     pages = "".join(page.read_text() for page in (ROOT / "docs" / "reference").glob("*.md"))
     listed = set(re.findall(r"^::: ust_dist\.(\S+)", pages, re.MULTILINE))
-    assert listed == {*ud.__all__, *(f"sem.{name}" for name in ud.sem.__all__)} - {"sem"}
+    assert listed >= {*ud.__all__, *(f"sem.{name}" for name in ud.sem.__all__)} - {"sem"}

@@ -8,6 +8,7 @@ import numpy as np
 from ust_dist.devices.compiler import has_working_compiler
 from ust_dist.emit.csr import sorting
 from ust_dist.emit.csr.common import Csr
+from ust_dist.errors import DeviceError
 from ust_dist.linalg.csr import arrays, ghosts, packers
 from ust_dist.linalg.csr.arrays import HostSpans
 from ust_dist.linalg.csr.packers import CsrBlock
@@ -41,7 +42,12 @@ def shard_of_source(worker: Worker, number: int, source: MemorySource, cut: Cut,
     rows = cut.owned(number)[0]
     if not _suits_kernels(source.count(rows), number, cut, recipe):
         return build_shard(number, source.read(rows), cut, recipe)
-    shard = _from_rows(worker, number, Csr(*map(worker.device.upload, source.csr_rows(rows))), cut, recipe)
+    try:
+        shard = _from_rows(worker, number, Csr(*map(worker.device.upload, source.csr_rows(rows))), cut, recipe)
+    except DeviceError:
+        if has_working_compiler():  # asked only now, since that takes a trial compilation
+            raise
+        return build_shard(number, source.read(rows), cut, recipe)
     return replace(shard, summed_by_default=source.summed_by_default)
 
 
