@@ -10,12 +10,13 @@ if TYPE_CHECKING:
     from ust_dist.api.array import DistArray
     from ust_dist.api.dist_tensor import DistTensor, diag
     from ust_dist.api.distributing import distribute, from_dataframe, from_local_rows, local_entries, partition
+    from ust_dist.api.format import Format
     from ust_dist.api.matrix_free import MatrixFree, matrix_free
     from ust_dist.api.preconditioning import Preconditioner, preconditioner
     from ust_dist.api.running import run
     from ust_dist.api.solving import Solution, solve
     from ust_dist.api.spectra import eigsh, svd
-    from ust_dist.api.tensor import Format, Tensor, read
+    from ust_dist.api.tensor import Tensor, read
     from ust_dist.api.timings import timings
     from ust_dist.emit.semirings import Semiring
     from ust_dist.graphs.components import connected_components
@@ -61,12 +62,13 @@ _HOMES = {
     "api.array": ("DistArray",),
     "api.dist_tensor": ("DistTensor", "diag"),
     "api.distributing": ("distribute", "from_dataframe", "from_local_rows", "local_entries", "partition"),
+    "api.format": ("Format",),
     "api.matrix_free": ("MatrixFree", "matrix_free"),
     "api.preconditioning": ("Preconditioner", "preconditioner"),
     "api.running": ("run",),
     "api.solving": ("Solution", "solve"),
     "api.spectra": ("eigsh", "svd"),
-    "api.tensor": ("Format", "Tensor", "read"),
+    "api.tensor": ("Tensor", "read"),
     "api.timings": ("timings",),
     "emit.semirings": ("Semiring",),
     "graphs.components": ("connected_components",),

@@ -4,11 +4,16 @@ from typing import Any
 
 
 class Error(Exception):
-    """The base of every error that ust-dist raises on purpose."""
+    """The base of every error that ust-dist raises on purpose.
+
+    Its message names the cause and the cure. An error about an argument or a file is also a `ValueError`. Making or
+    catching one is not collective.
+    """
 
     exit_status = 1
+    """The status with which a command ends on this error: 2 for bad input, and 1 unless a subclass has its own."""
     on_all_ranks = False
-    """Whether every rank is known to raise it, so that none needs to abort the others."""
+    """Whether every rank is known to raise it, so that none needs to abort the others. For internal use."""
 
 
 class InputError(Error, ValueError):
@@ -67,22 +72,34 @@ class ArrayLost(EngineError):
 
 
 class Checkpointed(Error):
-    """A solve or a partition was asked to stop, and has saved its work. The same call goes on from there."""
+    """A signal has stopped a solve, `eigsh`, `svd` or a partition, which has saved its work.
+
+    The same call goes on from there. All ranks of a collective call raise it.
+    """
 
     exit_status = 75
+    """75, the status with which a job asks to be run again."""
     on_all_ranks = True
+    """True. For internal use."""
 
     def __init__(self, message: str, iterations: int = 0) -> None:
         super().__init__(message)
         self.iterations = iterations
+        """The iteration that was saved, or 0 for a partition."""
 
 
 class NotConverged(Error):
-    """A solve stopped short of its tolerance. `solution` holds the best iterate and the reason."""
+    """An iteration has ended short of its tolerance, in `solve`, `eigsh`, `svd` or `pagerank`.
+
+    All ranks of a collective call raise it.
+    """
 
     exit_status = 3
+    """3, the status of a command that has not converged."""
     on_all_ranks = True
+    """True. For internal use."""
 
     def __init__(self, message: str, solution: Any = None) -> None:
         super().__init__(message)
         self.solution = solution
+        """What the call would have returned. For `solve`, that is a `Solution` with the best iterate and the reason."""

@@ -119,3 +119,64 @@ def test_chebyshev_is_recommended_with_the_diagonal_that_it_needs():
     operator = ud.matrix_free(A.matmul, A, diagonal=MATRIX.diagonal())
     assert "diagonal=" not in refusal(ud.solve, operator, np.ones(2), precond="ilu")
     assert_allclose(ud.solve(operator, np.ones(2), precond="chebyshev").x, 1)
+
+
+@pytest.mark.parametrize(
+    ("name", "for_disttensor", "for_tensor"),
+    [
+        ("toarray", "to_scipy().toarray()", "to_dense()"),
+        ("todense", "to_scipy().toarray()", "to_dense()"),
+        ("tocsr", "to_scipy()", "to_scipy()"),
+        ("dot", "A @ x", "A @ x"),
+        ("transpose", "A.T", "A.T"),
+        ("multiply", "A * B", "distribute"),
+        ("data", "update_values", "values"),
+        ("indices", "to_scipy()", "crd"),
+        ("getrow", "select", "to_scipy()"),
+        ("setdiag", "diag(", "to_scipy()"),
+    ],
+)
+def test_a_missing_attribute_of_scipy_names_ours(name, for_disttensor, for_tensor):
+    for tensor, advice in ((ud.distribute(MATRIX), for_disttensor), (ud.Tensor.from_scipy(MATRIX), for_tensor)):
+        assert not hasattr(tensor, name) and not hasattr(type(tensor), name) and name not in dir(tensor)
+        with pytest.raises(AttributeError, match=re.escape(advice)):
+            getattr(tensor, name)
+
+
+def test_a_distarray_is_reshaped_by_an_index():
+    x = ud.distribute(MATRIX).scatter(np.ones(2))
+    with pytest.raises(AttributeError, match=re.escape("x[:, None]")):
+        x.reshape(-1, 1)
+    assert x[:, None].shape == (2, 1)
+
+
+def test_a_diagonal_is_set_by_the_sum_that_is_recommended():
+    A = ud.distribute(MATRIX)
+    with pytest.raises(AttributeError) as raised:
+        A.setdiag([5, 7])
+    result = eval(re.search(r"Use (.*)\.", str(raised.value))[1], {"A": A, "ust_dist": ud, "values": [5, 7]})
+    assert_allclose(result @ np.eye(2), [[5, -1], [-1, 7]])
+
+
+@pytest.mark.parametrize(
+    ("statement", "advice"),
+    [
+        ("A[0]", "select"),
+        ("A[1:3]", "select"),
+        ("A[0, 0] = 1", "update_values"),
+        ("np.asarray(A)", "to_scipy()"),
+        ("t[0]", "to_scipy()"),
+        ("t[0, 0] = 1", "to_scipy()"),
+        ("np.asarray(t)", "to_dense()"),
+        ("t + t", "distribute"),
+        ("2 * t", "distribute"),
+        ("-t", "distribute"),
+        ("np.ones(2) @ t", "A.T @ x"),
+        ("x[1]", "gather()"),
+        ("np.asarray(x)", "gather()"),
+    ],
+)
+def test_a_missing_operator_names_what_to_use(statement, advice):
+    A = ud.distribute(MATRIX)
+    names = {"np": np, "A": A, "t": ud.Tensor.from_scipy(MATRIX), "x": A.scatter(np.ones(2))}
+    assert advice in refusal(exec, statement, names)

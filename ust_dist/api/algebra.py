@@ -8,12 +8,15 @@ import numpy as np
 
 from ust_dist.api.array import DistArray
 from ust_dist.api.handle import TensorHandle, TensorView
+from ust_dist.api.kinds import named_type
 from ust_dist.api.labelling import align
 from ust_dist.emit.tracing import overflows, trace
 from ust_dist.errors import InputError
 from ust_dist.linalg import operations, selecting
 from ust_dist.linalg.formula import ProductOptions, formulate
 from ust_dist.linalg.loading import check_update
+from ust_dist.linalg.matrix import Matrix
+from ust_dist.linalg.vector import Vector
 from ust_dist.tensor.types import DType, inexact, promote, value_type, wide
 from ust_dist.tensor.wording import counted, dimensions
 
@@ -33,10 +36,7 @@ def _map_values(view: TensorView, function: Callable[[Any], Any] | None, compute
 
 
 def convert(view: TensorView, given: Any) -> TensorView:
-    try:
-        dtype = value_type(given)
-    except TypeError:
-        raise InputError(f"{given!r} is not a type of numbers. Give one such as 'float32'.") from None
+    dtype = named_type(given)
     if view.dtype.kind == "c" and dtype.kind not in "cb":
         raise InputError(f"A tensor of {view.dtype} would lose its imaginary parts as {dtype}. Take abs of it first.")
     return _map_values(view, None, dtype, dtype)
@@ -193,6 +193,11 @@ def diagonal_matrix(x: Any) -> TensorView:
     if not isinstance(x, DistArray) or x.ndim != 1:
         found = f"one of the shape {x.shape}" if isinstance(x, DistArray) else f"a {type(x).__name__}"
         raise InputError(f"diag takes a DistArray with one dimension, not {found}. Make it with a tensor's scatter.")
-    place = x._place
-    matrix = place.engine.run(operations.from_diagonal, x._vector)
+    return square_matrix(operations.from_diagonal, x)
+
+
+def square_matrix(make: Callable[[Vector], Matrix], array: DistArray) -> TensorView:
+    """The matrix that the workers make from an array. Its rows and its columns have the labels of the array's rows."""
+    place = array._place
+    matrix = place.engine.run(make, array._vector)
     return TensorView(TensorHandle(place.engine.current(), matrix, (place.labels,) * 2 if place.labels else ()))

@@ -9,33 +9,49 @@ import numpy as np
 
 from ust_dist.api import columns as column_api
 from ust_dist.api import heads
+from ust_dist.api.advice import with_advice
 from ust_dist.api.columns import TransposedArray
-from ust_dist.api.elementwise_array import ElementwiseArray
 from ust_dist.api.place import Place
+from ust_dist.api.reducible_array import ReducibleArray
 from ust_dist.devices.base import DeviceArray
 from ust_dist.devices.dlpack import require_gpu_type
 from ust_dist.errors import Error, InputError
-from ust_dist.linalg import column_operations, elementwise, reductions
+from ust_dist.linalg import elementwise, reductions
 from ust_dist.linalg.elementwise import ElementOperand
 from ust_dist.linalg.rank_local import MayBeWritten
 from ust_dist.linalg.vector import Vector
-from ust_dist.tensor.types import Array, inexact, value_type
+from ust_dist.tensor.types import Array, value_type
 from ust_dist.tensor.wording import counted
 
 
-class DistArray(ElementwiseArray):
-    """A dense array whose rows are divided among the workers. Dropping it frees its memory.
+@with_advice
+class DistArray(ReducibleArray):
+    """A dense array whose rows are divided among the workers.
 
-    It is made by `DistTensor.scatter`, `DistTensor.from_local`, products and arithmetic. Operators, and the NumPy
-    functions that can be traced, work element by element. They and the sums are collective.
+    It is made by `DistTensor.scatter`, `DistTensor.from_local`, products and arithmetic, and not by calling the class.
+    Dropping it frees its memory. Its properties are not collective unless they say so.
+
+    The operators are collective, and raise `Error` if the shapes, labels or workers of their operands do not fit:
+
+    - `+ - * / // % **`, `& | ~`, comparisons, `-x` and `abs(x)` work element by element, and give a DistArray. So do
+      the NumPy functions that can be traced. The other operand is a DistArray, a number, or a NumPy array: the whole,
+      one column or one row. `+=` and its like work in place.
+    - `x @ y` is `x.dot(y)`. `X.T @ Y` gives the inner products of all pairs of columns, as a NumPy array.
+    - `X[:, 0]`, `X[:, 2:5]` and `X[:, [3, 1]]` copy columns, and can be assigned to. `x[:, None]` makes a vector a
+      column. Rows cannot be indexed.
+
+    `numpy.from_dlpack(x)` and its like give `local` to another library without a copy.
     """
 
     @property
     def local(self) -> DeviceArray:
-        """This rank's rows, not a copy: a NumPy array, or a CuPy array on a GPU.
+        """This rank's rows in the user's order, as a writable NumPy or CuPy view.
 
-        They are in the user's order. From then on, each product with a reordered tensor has to move them. This is not
-        collective, except for the first use on an array of a tensor that has `keep_with_shards`.
+        From then on, each product with a reordered tensor has to move them. Not collective, except for the first use on
+        an array of a tensor that has `keep_with_shards`.
+
+        Raises:
+            Error: On a Dask client, outside `run`.
         """
         vector = self._own_vector()
         vector.restore_user_order()
@@ -43,7 +59,11 @@ class DistArray(ElementwiseArray):
 
     @property
     def local_rows(self) -> range:
-        """The rows of the whole array that `local` holds. Not collective."""
+        """The rows of the whole array that `local` holds.
+
+        Raises:
+            Error: On a Dask client, outside `run`.
+        """
         return self._own_vector().layout.local
 
     def __dlpack__(self, **options: Any) -> object:
@@ -66,7 +86,16 @@ class DistArray(ElementwiseArray):
         return self._vector
 
     def gather(self) -> Array:
-        """The whole array in NumPy, on every caller. Collective."""
+        """Copies the whole array to every caller.
+
+        Collective.
+
+        Returns:
+            A NumPy array.
+
+        Raises:
+            Error: If a Dask worker has been lost with rows that cannot be rebuilt.
+        """
         engine = self._place.engine
         try:
             return engine.gather(self._vector)
@@ -76,41 +105,44 @@ class DistArray(ElementwiseArray):
             return values.copy()
 
     def head(self, n: int = 5) -> Any:
-        """The first n rows, on every caller: in NumPy, or in pandas if they have labels. Collective."""
+        """Copies the first rows to every caller.
+
+        Collective.
+
+        Args:
+            n: The most rows to give.
+
+        Returns:
+            A NumPy array, or a pandas Series or frame for a vector or block that has labels.
+
+        Raises:
+            Error: If `n` is not a whole number from 0.
+        """
         return heads.of_array(self._vector, self._place, self._heading, n)
-
-    def copy(self) -> "DistArray":
-        return self._apply(elementwise.identity, (self,))
-
-    __copy__ = copy
-
-    def astype(self, dtype: Any) -> "DistArray":
-        return self._apply(elementwise.identity, (self,), dtype=value_type(dtype))
-
-    def clip(self, min: Any = None, max: Any = None) -> "DistArray":
-        raised = self.copy() if min is None else self._apply(np.maximum, (self, min))
-        return raised if max is None else raised._apply(np.minimum, (raised, max))
-
-    @property
-    def real(self) -> "DistArray":
-        """A copy of the real parts."""
-        return self._apply(np.real, (self,))
-
-    @property
-    def imag(self) -> "DistArray":
-        """A copy of the imaginary parts."""
-        return self._apply(np.imag, (self,))
 
     @property
     def T(self) -> Any:
-        """The transpose, as in X.T @ Y. Nothing is copied. A vector is its own transpose."""
+        """The transpose, as in `X.T @ Y`. Nothing is copied, and a vector is its own transpose.
+
+        That of a block takes part in products, can be scaled and indexed by its rows, and has `T`, `conj` and `gather`.
+        """
         return self if self.ndim == 1 else TransposedArray(self)
 
     def dot(self, other: Any) -> Any:
-        """The product as in NumPy, in which nothing is conjugated.
+        """Multiplies as `numpy.dot` does, without conjugating.
 
-        A vector times a vector is a number, and times a block it is a NumPy array. A block times a small NumPy array
-        is a DistArray.
+        Collective.
+
+        Args:
+            other: For a vector, a DistArray or a whole NumPy array with the same rows. For a block, a small NumPy array
+                with a row for each of the block's columns.
+
+        Returns:
+            A number for two vectors, a NumPy array for a vector times a block, and a DistArray for a block times a
+                small array.
+
+        Raises:
+            Error: If the shapes do not fit, or `other` is a sparse tensor.
         """
         place, vector = self._place, self._vector
         is_alike = type(other) is DistArray and other._place is place and other._vector.info is vector.info
@@ -141,62 +173,52 @@ class DistArray(ElementwiseArray):
     __iter__ = None
 
     def vdot(self, other: Any, axis: int | None = None) -> Any:
-        """The sum of conj(self) * other. It gives one for each column with `axis=0`."""
+        """Computes the inner product, which is the sum of `conj(self) * other`.
+
+        Collective.
+
+        Args:
+            other: A DistArray or a whole NumPy array of the same shape.
+            axis: None sums over all elements, and 0 pairs each column with its counterpart.
+
+        Returns:
+            A number, or with `axis=0` a NumPy array with one for each column.
+
+        Raises:
+            Error: If the shapes differ, or `axis` is neither None nor 0.
+        """
         return self._inner(other, axis, conjugate=True)
 
-    def norm(self, *, axis: int | None = None, keepdims: bool = False) -> Any:
-        """The 2-norm. numpy.linalg.norm gives the others."""
-        return column_api.reduce(self, axis, keepdims, reductions.norm, column_operations.row_norms)
-
-    def sum(self, axis: int | None = None, *, keepdims: bool = False) -> Any:
-        """A number. Like the other reductions, it is a NumPy array with `axis=0`, and a DistArray with `axis=1`."""
-        return column_api.reduce(self, axis, keepdims, reductions.total, column_operations.row_sums)
-
-    def mean(self, axis: int | None = None, *, keepdims: bool = False) -> Any:
-        total = (self.astype(inexact(self.dtype)) if self.dtype.kind == "i" else self).sum(axis, keepdims=keepdims)
-        return total / (self.size if axis is None else self.shape[axis])
-
-    def var(self, axis: int | None = None, *, ddof: int = 0, keepdims: bool = False) -> Any:
-        squares = abs(self - self.mean(axis, keepdims=True)) ** 2
-        return squares.sum(axis, keepdims=keepdims) / ((self.size if axis is None else self.shape[axis]) - ddof)
-
-    def std(self, axis: int | None = None, *, ddof: int = 0, keepdims: bool = False) -> Any:
-        return np.sqrt(self.var(axis, ddof=ddof, keepdims=keepdims))
-
-    def min(self, axis: int | None = None, *, keepdims: bool = False) -> Any:
-        return column_api.reduce(self, axis, keepdims, reductions.extreme, column_operations.row_extremes, np.minimum)
-
-    def max(self, axis: int | None = None, *, keepdims: bool = False) -> Any:
-        return column_api.reduce(self, axis, keepdims, reductions.extreme, column_operations.row_extremes, np.maximum)
-
-    def argmin(self, axis: int | None = None, *, keepdims: bool = False) -> Any:
-        return self._locate(axis, keepdims, np.minimum)
-
-    def argmax(self, axis: int | None = None, *, keepdims: bool = False) -> Any:
-        """The position of the first greatest element. A row's position is not its label."""
-        return self._locate(axis, keepdims, np.maximum)
-
-    def _locate(self, axis: int | None, keepdims: bool, combine: np.ufunc) -> Any:
-        ways = column_operations.locate_extremes, column_operations.locate_row_extremes
-        return column_api.reduce(self, axis, keepdims, *ways, combine)
-
-    def any(self, axis: int | None = None, *, keepdims: bool = False) -> Any:
-        return (self != 0).sum(axis, keepdims=keepdims) > 0
-
-    def all(self, axis: int | None = None, *, keepdims: bool = False) -> Any:
-        return (self == 0).sum(axis, keepdims=keepdims) == 0
-
     def to_dask_array(self) -> Any:
-        """A copy that stays on the workers, with a chunk for each shard."""
+        """Copies the array into a Dask array, which stays on the workers.
+
+        Not collective: it is for one process or a Dask client.
+
+        Returns:
+            A Dask array with a chunk for each shard.
+
+        Raises:
+            Error: On several MPI ranks, or inside `run` on several workers.
+        """
         from ust_dist.api import dask_results
 
         return dask_results.to_array(self._vector, self._place)
 
     def to_dask_dataframe(self, columns: Any = None) -> Any:
-        """A copy that stays on the workers, indexed by the tensor's labels, or by row number if it has none.
+        """Copies a vector or a block into a Dask frame, which stays on the workers.
 
-        The columns have the names of the frame that the array has come from, unless `columns` gives others. A vector
-        gives a Series, unless `columns` names its column.
+        Not collective: it is for one process or a Dask client.
+
+        Args:
+            columns: The names of the columns. None takes those of the frame that the array has come from, or else
+                numbers.
+
+        Returns:
+            A frame that is indexed by the tensor's labels, or by row number if it has none. A vector gives a Series,
+                unless `columns` names its column.
+
+        Raises:
+            Error: If `columns` does not fit the shape, on several MPI ranks, or inside `run` on several workers.
         """
         from ust_dist.api import dask_results
 

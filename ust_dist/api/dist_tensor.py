@@ -1,17 +1,17 @@
 """DistTensor: a sparse tensor whose shards stay on the workers."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from numbers import Integral
 from typing import Any, NoReturn, Self
 
 import numpy as np
 
-from ust_dist.api import algebra, exporting, expressions, notebook, operands, products, selection, updating
+from ust_dist.api import algebra, exporting, expressions, notebook, operands, products, updating
+from ust_dist.api.advice import with_advice
 from ust_dist.api.array import DistArray
-from ust_dist.api.handle import TensorView
-from ust_dist.api.operator import DistOperator
 from ust_dist.api.petsc_shell import shell_matrix
+from ust_dist.api.tensor_expressions import TensorExpressions
 from ust_dist.emit.semirings import Semiring
 from ust_dist.engines.base import interruptible
 from ust_dist.errors import InputError
@@ -20,31 +20,43 @@ from ust_dist.linalg.formula import ProductOptions, Rewrite
 from ust_dist.tensor.wording import counted, dimensions
 
 
-class DistTensor(DistOperator):
-    """A sparse tensor whose shards are on the workers. Under MPI, all that it does is collective, except `close`.
+@with_advice
+class DistTensor(TensorExpressions):
+    """A sparse tensor whose shards stay on the workers.
 
-    It is made by `distribute`, `from_dataframe` and `from_local_rows`, and from other tensors by @, +, -, *, / and
-    the methods that return one. Those give a new tensor on the same workers.
+    It is made by `distribute`, `from_dataframe`, `from_local_rows` and `diag`, and from other tensors, but not by
+    calling the class. A `with` block closes it at its end. Its properties are not collective. A call that needs its
+    entries raises `Error` once it is closed, or if they were on a lost Dask worker and cannot be loaded again.
+
+    The operators are collective, and raise `Error` if the shapes, labels or workers of their operands do not fit. All
+    but a product with a dense array give a new tensor on the same workers:
+
+    - `A @ x` is `A.matmul(x)`.
+    - `A + B` and `A - B` have the union of the patterns. `A * B` works entry by entry, on their intersection.
+    - `2 * A`, `A / 2`, `-A` and `abs(A)` keep the pattern.
+    - A comparison with a number, such as `A > 0.5`, is True at the entries that pass. One that holds for 0 is refused.
+
+    A tensor cannot be indexed: use `select`.
     """
-
-    def __init__(self, view: TensorView) -> None:
-        super().__init__(view, view.handle.cut.dtype)
 
     @property
     def ndim(self) -> int:
+        """The number of dimensions."""
         return len(self.shape)
 
     @property
     def nnz(self) -> int:
+        """The number of entries on all workers, with explicit zeros and without padding."""
         return self._view.handle.info.nnz
 
     @property
     def shards(self) -> int:
+        """The number of shards on all workers."""
         return self._view.handle.cut.shards
 
     @property
     def device(self) -> str:
-        """cpu, cuda or hip."""
+        """The kind of device that holds the shards: `"cpu"`, `"cuda"` or `"hip"`."""
         return self._view.handle.info.device
 
     @property
@@ -61,9 +73,19 @@ class DistTensor(DistOperator):
         return self._view.handle.matrix.operator(self._view.transposed, self._view.conjugate)
 
     def labels(self, dimension: int) -> Any:
-        """A Dask Series of the sorted labels that a dimension's coordinates stand for.
+        """Lists the sorted labels that a dimension's coordinates stand for.
 
-        Ids of several columns give a frame.
+        Not collective: it is for one process or a Dask client.
+
+        Args:
+            dimension: The dimension, counted from 0, or from the end if it is negative.
+
+        Returns:
+            A Dask Series that is indexed by position, or a Dask frame for ids of several columns.
+
+        Raises:
+            Error: If the tensor has no labels or no such dimension, on several MPI ranks, or inside `run` on several
+                workers.
         """
         if not isinstance(dimension, Integral) or not -self.ndim <= dimension < self.ndim:
             raise InputError(f"The tensor has the dimensions 0 to {self.ndim - 1}, not {dimension!r}.")
@@ -74,17 +96,39 @@ class DistTensor(DistOperator):
         return as_series(self._view.handle.open_labels(self._view.dimensions[dimension]))
 
     def scatter(self, x: Any, *, axis: int | None = None, missing: Any = None) -> DistArray:
-        """A copy of the whole array `x`, divided as an operand is, or as a result is if only that fits.
+        """Copies a whole dense array to the workers, divided as an operand or a result is.
 
-        `axis` is the dimension that the rows of `x` stand for: 1 for an operand, and 0 for a result.
-        A Dask array or a frame is computed on the workers. A frame is aligned on its index, and fits a dimension with
-        which it shares a label. A label that it lacks gets `missing`, by default 0, or is an error if that is "raise".
-        A DistArray of another tensor is aligned on its labels in the same way, or else moved to this tensor's shards.
+        Collective. A frame is aligned on its index. A DistArray of another tensor is aligned on its labels, or else
+        moved to these shards.
+
+        Args:
+            x: A NumPy or GPU array, which is the same on every rank, or a Dask array, a frame or a DistArray.
+            axis: The dimension that the rows of `x` stand for: in a matrix, 1 for an operand and 0 for a result. None
+                takes an operand's, or a result's if only that fits.
+            missing: The number that stands in for a label that `x` lacks, or `"raise"`. None means 0.
+
+        Returns:
+            A new array on the workers.
+
+        Raises:
+            Error: If the rows of `x` fit no dimension, or its labels have none in common with one.
         """
         return operands.scatter(self._view, x, axis, missing)
 
     def from_local(self, part: Any) -> DistArray:
-        """A distributed array from a copy of each rank's rows, which must match an operand's or a result's."""
+        """Makes a distributed array from a copy of each rank's own rows.
+
+        Collective.
+
+        Args:
+            part: This rank's rows of an operand or of a result, as a NumPy or GPU array.
+
+        Returns:
+            A new array on the ranks.
+
+        Raises:
+            Error: If the parts fit neither division or differ in their columns, or on a Dask client outside `run`.
+        """
         return operands.from_local(self._view, part)
 
     def matmul(
@@ -105,17 +149,41 @@ class DistTensor(DistOperator):
         drop_empty: bool = False,
         top_k: int | None = None,
     ) -> Any:
-        """epilog(alpha * prolog_a(A) prolog_b(x) + beta * prolog_c(out)), as the same kind of array as x.
+        """Multiplies by a dense array or by another tensor.
 
-        With beta 0, `out` is not read. Other semirings have no alpha or beta, and fold in `out` with `accumulate`.
-        On a CPU the result is ready when this returns; on a GPU it is queued on CuPy's current stream.
+        Collective. With a dense array, it computes `epilog(alpha * prolog_a(A) prolog_b(x) + beta * prolog_c(out))`.
+        Those four functions take one number, and are traced into the kernel. On a GPU the product is queued on CuPy's
+        current stream. With another DistTensor, the only options are `semiring`, `compute_type` and `top_k`.
 
-        With a Dask array or frame the result is lazy. A frame is aligned on its index, and must share a label with the
-        tensor. A label that it lacks adds nothing, unless `missing` gives a number to stand in for it, or is "raise".
-        With `drop_empty`, the result has no row where the tensor, or one of its batches, has no entry.
+        Args:
+            x: A NumPy or GPU array, a DistArray, a Dask array, a frame or a DistTensor. A frame is aligned on its
+                index, and must share a label with the tensor.
+            out: An array of the result's kind and shape, which is overwritten. None makes a new one. A Dask array or a
+                frame takes no `out`.
+            alpha: The factor of the product, under `plus_times` only.
+            beta: The factor of what `out` holds, under `plus_times` only. With 0, `out` is not read.
+            semiring: `"plus_times"`, `"min_plus"`, `"max_plus"`, `"max_times"`, `"max_min"`, `"or_and"` or a
+                `Semiring`.
+            accumulate: Whether to fold in what `out` holds, by the semiring's addition.
+            compute_type: The type of the sums. None follows NumPy's promotion, with float32 for narrower floats.
+            prolog_a: A function of each entry of the tensor. None changes nothing, here and in the next three.
+            prolog_b: A function of each element of `x`.
+            prolog_c: A function of each element that `out` holds.
+            epilog: A function of each element of the result.
+            missing: The number that stands in for a label that a frame lacks, or `"raise"`. With None such a label adds
+                nothing, or is an error where no number is neutral: under `max_times`, your own semiring or `prolog_b`.
+            drop_empty: Whether the product with a frame leaves out the rows in which the tensor, or a batch, has no
+                entry.
+            top_k: How many of each row's largest entries a product of two tensors keeps, without ever holding the rest.
+                None keeps all.
 
-        With another DistTensor the result is a new one, and the options are `semiring`, `compute_type` and `top_k`.
-        That keeps each row's largest entries as the method `top_k` does, without ever holding the whole product.
+        Returns:
+            The product, of the same kind as `x`, or `out` if that is given. With a Dask array or a Dask frame it is
+                lazy.
+
+        Raises:
+            Error: If the shapes, types, labels or workers do not fit, an option does not apply, a function cannot be
+                traced, or the result is too large for memory.
         """
         settings = (semiring, compute_type, prolog_a, prolog_b, prolog_c, epilog, accumulate)
         if type(x) is type(out) is DistArray and len(self._view.shape) > 1 and settings == products.PLAIN:
@@ -143,58 +211,6 @@ class DistTensor(DistOperator):
             return self.matmul(x)
         return products.multiply(self._view, x, None, 1, 0, products.PLAIN, None)
 
-    def __add__(self, other: Any) -> "DistTensor":
-        return self._combined(other, np.add, "+")
-
-    __radd__ = __add__
-
-    def __sub__(self, other: Any) -> "DistTensor":
-        return self._combined(other, np.subtract, "-")
-
-    def __rsub__(self, other: Any) -> "DistTensor":
-        return (-self)._combined(other, np.add, "-")
-
-    def __mul__(self, other: Any) -> "DistTensor":
-        if algebra.is_number(other):
-            return DistTensor(algebra.times_number(self._view, other, divide=False))
-        return self._combined(other, np.multiply, "*")
-
-    __rmul__ = __mul__
-
-    def __truediv__(self, other: Any) -> "DistTensor":
-        if not algebra.is_number(other):
-            raise algebra.wrong_operand(other, "/")
-        return DistTensor(algebra.times_number(self._view, other, divide=True))
-
-    def _combined(self, other: Any, ufunc: np.ufunc, symbol: str) -> "DistTensor":
-        if isinstance(other, DistTensor):
-            return DistTensor(algebra.combine(self._view, other._view, ufunc))
-        if algebra.is_number(other) and other == 0:  # Python's sum starts with that
-            return self.copy()
-        raise algebra.wrong_operand(other, symbol)
-
-    def __lt__(self, number: Any) -> "DistTensor":
-        return DistTensor(algebra.compare(self._view, np.less, number))
-
-    def __le__(self, number: Any) -> "DistTensor":
-        return DistTensor(algebra.compare(self._view, np.less_equal, number))
-
-    def __gt__(self, number: Any) -> "DistTensor":
-        return DistTensor(algebra.compare(self._view, np.greater, number))
-
-    def __ge__(self, number: Any) -> "DistTensor":
-        return DistTensor(algebra.compare(self._view, np.greater_equal, number))
-
-    def __eq__(self, other: Any) -> Any:
-        return DistTensor(algebra.compare(self._view, np.equal, other)) if algebra.is_number(other) else NotImplemented
-
-    def __ne__(self, other: Any) -> Any:
-        if algebra.is_number(other):
-            return DistTensor(algebra.compare(self._view, np.not_equal, other))
-        return NotImplemented
-
-    __hash__ = object.__hash__
-
     def __array__(self, *arguments: Any, **options: Any) -> NoReturn:
         raise InputError(
             "NumPy and SciPy cannot work on a DistTensor. Use its own operators and methods, or to_scipy()."
@@ -206,99 +222,95 @@ class DistTensor(DistOperator):
     def __getitem__(self, index: Any) -> NoReturn:
         raise InputError("A DistTensor is not indexed. Use select(rows=..., cols=...), or to_scipy().")
 
+    def __setitem__(self, index: Any, values: Any) -> NoReturn:
+        raise InputError("A DistTensor is not indexed. Change its values with apply or update_values, or add a tensor.")
+
     __iter__ = None
 
-    def __neg__(self) -> "DistTensor":
-        return DistTensor(algebra.unary(self._view, np.negative))
-
-    def __abs__(self) -> "DistTensor":
-        return DistTensor(algebra.unary(self._view, np.absolute))
-
-    def copy(self) -> "DistTensor":
-        """A tensor with the same entries, which later changes to this one do not reach."""
-        return self.astype(self.dtype)
-
-    __copy__ = copy
-
-    def astype(self, dtype: Any) -> "DistTensor":
-        """A copy whose values have another type. Complex values do not become real ones."""
-        return DistTensor(algebra.convert(self._view, dtype))
-
-    def top_k(self, k: int) -> "DistTensor":
-        """A tensor with each row's k largest stored entries. A tie goes to the lower column, and NaN comes last."""
-        return DistTensor(algebra.largest(self._view, k))
-
-    def scale(self, *, rows: Any = None, cols: Any = None) -> "DistTensor":
-        """A tensor that holds A[i, j] * rows[i] * cols[j]. The vectors may be of any kind that a product takes."""
-        return DistTensor(expressions.scale(self._view, rows, cols))
-
-    def select(self, *, rows: Any = None, cols: Any = None) -> "DistTensor":
-        """A tensor with some of the rows and columns, each given as a mask, a slice, or a list of positions or labels.
-
-        Whole numbers are positions, unless the labels are numbers. A tensor with labels keeps their order, and takes
-        each once. Any other takes the positions as they are listed.
-        """
-        return DistTensor(selection.select(self._view, rows, cols))
-
-    def sample(self, U: Any, V: Any) -> "DistTensor":
-        """A tensor with this one's pattern that holds the inner product of U[i] and V[j]. Neither is conjugated."""
-        return DistTensor(expressions.sample(self._view, U, V))
-
-    def mttkrp(self, factors: Sequence[Any], mode: int) -> Any:
-        """The tensor, unfolded along `mode`, times the Khatri-Rao product of the other factors.
-
-        `factors` has an array for each dimension, with a row for each coordinate. That of `mode` is not read, and may
-        be None. The result is of the same kind as the first factor that is read.
-        """
-        return expressions.mttkrp(self._view, factors, mode)
-
-    def diagonal(self) -> DistArray:
-        """The main diagonal of a matrix, with 0 for an absent entry. With labels, each row's own column counts."""
-        return expressions.diagonal(self._view)
-
-    def sum(self, axis: int | None = None) -> Any:
-        """The sums along a dimension as a DistArray, or with no `axis` the sum of all entries as a number."""
-        return expressions.reduce_along(self._view, axis, np.add)
-
-    def max(self, axis: int | None = None) -> Any:
-        """As `sum`, for the largest elements. An absent entry counts as 0."""
-        return expressions.reduce_along(self._view, axis, np.maximum)
-
-    def min(self, axis: int | None = None) -> Any:
-        """As `sum`, for the least elements. An absent entry counts as 0."""
-        return expressions.reduce_along(self._view, axis, np.minimum)
-
     def apply(self, function: Callable[..., Any], *, rows: Any = None, cols: Any = None) -> None:
-        """Rewrite each entry in place, as function(value) or function(value, *indices).
+        """Rewrites the value of each entry in place.
 
-        If the vectors are given, rows[i] takes the place of the index i, and cols[j] that of j. A store is left as it
-        is, and lazy products that were made before keep the old values.
+        Collective. A store is left as it is, and lazy products that were made before keep the old values.
+
+        Args:
+            function: It is called as `function(value)` or `function(value, *indices)`, and traced into a kernel.
+            rows: A vector whose element `rows[i]` the function gets in place of the index i. With None it gets the
+                index.
+            cols: The same for the index j of the column.
+
+        Raises:
+            Error: If the function cannot be traced, the tensor's type cannot hold its results, or a vector does not
+                fit.
         """
         expressions.apply(self._view, function, rows, cols)
 
     def to_scipy(self) -> Any:
-        """A SciPy array with all the entries, on every caller. It is COO where CSR would not suit."""
+        """Copies all the entries to every caller.
+
+        Collective.
+
+        Returns:
+            A SciPy `csr_array`. It is a `coo_array` if the tensor is not a matrix, or nearly all of over a million rows
+                are empty. Floats narrower than float32 become float32.
+        """
         return exporting.to_scipy(self._view)
 
     def to_dask_dataframe(self) -> Any:
-        """A Dask frame with a row for each entry, which stays on the workers.
+        """Copies the entries into a Dask frame, which stays on the workers.
 
-        Its columns are named as those that the tensor was made from, or else "row", "col" and "value".
+        Not collective: it is for one process or a Dask client.
+
+        Returns:
+            A frame with a row for each entry. Its columns are named as those that the tensor was made from, or else
+                `"row"`, `"col"` and `"value"`.
+
+        Raises:
+            Error: On several MPI ranks, or inside `run` on several workers.
         """
         return exporting.to_frame(self._view)
 
     def head(self, n: int = 5) -> Any:
-        """The first n entries by their coordinates, as a pandas frame with the columns of `to_dask_dataframe`."""
+        """Copies the first entries, in the order of their coordinates, to every caller.
+
+        Collective. It needs `ust-dist[dask]`.
+
+        Args:
+            n: The most entries to give.
+
+        Returns:
+            A pandas frame with the columns of `to_dask_dataframe`.
+
+        Raises:
+            Error: If `n` is not a whole number from 0.
+        """
         return exporting.head(self._view, n)
 
     def save(self, store: str | os.PathLike[str], *, overwrite: bool = False) -> None:
-        """Write the tensor and its labels as a store. Each worker writes its own shards."""
+        """Writes the tensor and its labels as a store.
+
+        Collective. Each worker writes its own shards.
+
+        Args:
+            store: The path of the store, which all workers must see.
+            overwrite: Whether an earlier store at that path may be replaced.
+
+        Raises:
+            Error: If something is in the way at that path, or the store cannot be written.
+        """
         exporting.save(self._view, store, overwrite)
 
     def update_values(self, source: Any) -> None:
-        """Take new values on the same pattern, given as the first were or as a DistTensor.
+        """Takes new values on the same pattern.
 
-        Halos stay, and a store is left as it is. Nothing changes unless the pattern is the same on every worker.
+        Collective. Halos stay, and a store is left as it is. After an error about the source, nothing has changed.
+
+        Args:
+            source: The same entries, explicit zeros included, with their new values. They are given as the first were,
+                or as a DistTensor.
+
+        Raises:
+            Error: If the pattern or the labels differ on any worker, the tensor's type cannot hold the values, or this
+                is another tensor's `T` or `H`.
         """
         if self._view.transposed or self._view.conjugate:
             raise InputError("New values are given to the tensor itself, not to its T or H, which then have them too.")
@@ -308,24 +320,52 @@ class DistTensor(DistOperator):
             updating.update(self._view.handle, source)
 
     def rebalance(self) -> None:
-        """Spread the tensor over all the workers that its Dask cluster has now. On other engines this does nothing.
+        """Spreads the tensor over all the workers that its Dask cluster has now.
 
-        Shards go from worker to worker. If there are fewer shards than workers, the tensor is cut again by rows. Its
-        transposes, labels, DistArrays and preconditioners follow it.
+        Not collective: in one process and under MPI it does nothing. Shards go from worker to worker. If there are
+        fewer shards than workers, the tensor is cut again by rows. Its transposes, labels, DistArrays and
+        preconditioners follow it.
         """
         with interruptible():
             self._view.handle.rebalance()
 
     def aslinearoperator(self) -> Any:
-        """A scipy.sparse.linalg.LinearOperator on whole NumPy arrays. Every rank runs the same SciPy solver."""
+        """Wraps the matrix for SciPy's solvers.
+
+        Not collective, but its products are, so every rank must run the same solver.
+
+        Returns:
+            A `scipy.sparse.linalg.LinearOperator` on whole NumPy arrays.
+
+        Raises:
+            Error: If the tensor is not a matrix.
+        """
         return self._scipy_operator(self.H)
 
     def aspetsc(self, comm: Any = None) -> Any:
-        """A petsc4py shell matrix, whose vectors are divided as this tensor's are. `comm` is by default the world."""
+        """Wraps the matrix for PETSc's solvers.
+
+        Collective.
+
+        Args:
+            comm: A communicator with the tensor's ranks. None takes `COMM_SELF` for one rank, and `COMM_WORLD` for
+                several.
+
+        Returns:
+            A petsc4py shell matrix with products, transposed products and the diagonal. Its vectors are divided as this
+                tensor's are.
+
+        Raises:
+            Error: If petsc4py is missing, the tensor is not a matrix or is on Dask workers, or PETSc has other ranks or
+                cannot hold its type.
+        """
         return shell_matrix(self._view, comm)
 
     def close(self) -> None:
-        """Free the shards, for the transposes too, and what solves have kept. DistArrays stay usable."""
+        """Frees the shards, for the transposes too, and what solves have kept.
+
+        Not collective. DistArrays stay usable, and closing again does nothing.
+        """
         self._view.handle.close()
 
     def __enter__(self) -> Self:
@@ -346,5 +386,17 @@ class DistTensor(DistOperator):
 
 
 def diag(x: DistArray) -> DistTensor:
-    """The square tensor that has a distributed vector on its diagonal, with its labels. Collective under MPI."""
+    """Makes a diagonal matrix from a distributed vector.
+
+    Collective.
+
+    Args:
+        x: The diagonal, as a DistArray with one dimension.
+
+    Returns:
+        A square tensor on the vector's workers, with its labels.
+
+    Raises:
+        Error: If `x` is anything else.
+    """
     return DistTensor(algebra.diagonal_matrix(x))

@@ -65,12 +65,31 @@ def partition(
     engine: Any = None,
     **hints: Any,
 ) -> None:
-    """Cut a path, Tensor, SciPy matrix or Dask array of sparse chunks into a store. Collective under MPI.
+    """Cuts a sparse tensor into shards, and writes them as a store.
 
-    Each worker writes its own shards. `target` is the device that the format "auto" chooses for. What is left out
-    stays as it is if the source is a store. Otherwise the cut is by rows, or a grid if that has far smaller halos.
-    Format and reorder are "auto", the target is "cpu", and there is a shard for each worker, or more if `memory` needs
-    it: each worker's, as in "512MB". `hints` describe a file, as in `read`.
+    Collective. Each worker writes its own shards. If the source is a store, an option that is None stays as it was
+    there.
+
+    Args:
+        source: The path of a file or a store, `"gallery:NAME:SIZE"`, a Tensor, a SciPy matrix or another library's
+            sparse tensor, a Dask array of sparse chunks, or `local_entries`.
+        store: The path to write, which all workers must see.
+        shards: The number of shards. None gives one for each worker, or more if memory needs it.
+        by: The cut: `"rows"`, `"columns"`, `"grid"` or `"batches"`. None cuts a matrix by rows, or as a grid if that
+            has far smaller halos. A tensor with more dimensions is always cut by batches.
+        format: A format's name or string, a `Format`, or `"auto"`, which chooses for each block. None means `"auto"`.
+        reorder: `"auto"`, `"none"`, `"graph"`, `"rcm"`, `"metis"` or `"degree"`. None means `"auto"`.
+        memory: The most that each worker may hold meanwhile, in bytes or as in `"512MB"`. None aims at half of its
+            share of the node, and refuses nothing.
+        target: The device that the format `"auto"` chooses for: `"cpu"`, `"cuda"` or `"hip"`. None means `"cpu"`.
+        overwrite: Whether an earlier store at that path may be replaced.
+        engine: The workers: an mpi4py communicator or a `distributed.Client`. None means this process.
+        **hints: The keywords that describe a file, and `duplicates`, as in `read`.
+
+    Raises:
+        Error: If the source cannot be read, an option does not suit it, `memory` is too little, or the store cannot be
+            written.
+        Checkpointed: If a signal has stopped the job that runs it. The same call then packs only the missing shards.
     """
     workers = open_engine(engine)
     source = _given(source, Hints.of(**hints), workers)
@@ -105,14 +124,29 @@ def distribute(
     keep_with_shards: bool = False,
     **hints: Any,
 ) -> DistTensor:
-    """Load a store onto the workers, or cut any source of `partition` in their memory. Collective under MPI.
+    """Loads a store onto the workers, or cuts another source in their memory.
 
-    A store is cut again only if `shards`, `by`, `format` or `reorder` asks for it. `deterministic` keeps a GPU from
-    using floating-point atomics, so that every run gives the same bits, as it always does on a CPU. `checked` runs
-    kernels that check every array access. `hints` describe a file, as in `read`.
+    Collective. A store is cut again only if `shards`, `by`, `format` or `reorder` asks for it.
 
-    `keep_with_shards` is for a loop of your own on a tensor whose rows have moved between shards. Its DistArrays then
-    stay in the shards' order, so products and sums move only halos, but the first `local` of each is collective.
+    Args:
+        source: The path of a store, or any other source of `partition`.
+        engine: The workers: an mpi4py communicator or a `distributed.Client`. None means this process.
+        device: `"cpu"`, `"cuda"`, `"hip"`, a numbered GPU such as `"cuda:1"`, or `"auto"` for a GPU if there is one.
+        shards: The number of shards. None keeps a store's, and otherwise gives at least one for each worker.
+        by: The cut, as in `partition`. None keeps a store's, and otherwise chooses.
+        format: The format, as in `partition`. None keeps a store's, and otherwise means `"auto"`.
+        reorder: The reordering, as in `partition`. None keeps a store's, and otherwise means `"auto"`.
+        deterministic: Whether a GPU avoids floating-point atomics, so that every run gives the same bits, as on a CPU.
+        checked: Whether the kernels check every array access.
+        keep_with_shards: Whether DistArrays stay in the shards' order if rows have moved between shards. Products and
+            sums in a loop of your own then move only halos, but the first `local` of each array is collective.
+        **hints: The keywords that describe a file, and `duplicates`, as in `read`.
+
+    Returns:
+        The tensor on the workers.
+
+    Raises:
+        Error: If the source cannot be read, an option does not suit it, or the device is absent or full.
     """
     workers = open_engine(engine)
     settings = WorkerSettings(device, deterministic, checked, keep_with_shards=bool(keep_with_shards))
@@ -164,18 +198,43 @@ def from_dataframe(
     reorder: str = "auto",
     deterministic: bool = False,
 ) -> DistTensor:
-    """A tensor with an entry for each row of a Dask or pandas DataFrame, and its sorted ids as labels.
+    """Makes a tensor with an entry for each row of a dataframe, and with its sorted ids as labels.
 
-    `row`, `col` and `batch` each name a column of ids, or a list of columns. With `batch` the tensor has three
-    dimensions. Without `value`, entries are ones. `dtype` is the type of the values.
-    `duplicates` combines rows with the same ids by "sum", "min" or "max", or refuses them with "error". If it is left
-    out they are summed, and `shortest_paths` refuses the sums. A null is an error, unless `nulls` is "drop".
+    Not collective: it is for one process or a Dask client.
 
-    `shared_ids` gives rows and columns one set of labels, as a graph has. So does `symmetric`, which also enters each
-    row the other way round. With `like`, the tensor has another's labels, and by default its workers and the names of
-    its columns. An id that is none of those labels is an error, unless `unknown` is "drop".
+    Args:
+        frame: A Dask or pandas DataFrame.
+        row: The name of the column with the rows' ids, or a list of names. None is allowed only with `like`, and takes
+            that tensor's.
+        col: The same for the columns' ids.
+        value: The name of the column of values. With None, every entry is 1.
+        batch: The column or columns of a third id, which becomes the first of three dimensions. None gives a matrix,
+            unless `like` has batches.
+        shared_ids: Whether rows and columns get one set of labels, as a graph or a solve needs.
+        symmetric: Whether each row is also entered the other way round. This implies `shared_ids`.
+        like: A tensor whose labels, shape and workers the new one takes. With None, the labels are the ids that occur.
+        unknown: What an id that `like` lacks leads to: `"raise"` an error, or `"drop"` its rows.
+        dtype: The type of the values. None takes the column's, but int64 for integers and booleans.
+        nulls: What a null or NaN in these columns leads to: `"raise"` an error, or `"drop"` its row.
+        duplicates: The rule for an entry that is listed more than once: `"sum"`, `"min"`, `"max"` or `"error"`. With
+            None it is summed, and `shortest_paths` refuses the sums.
+        store: A path at which the tensor is written, and from which it is then loaded. With None it is only in the
+            workers' memory.
+        overwrite: Whether an earlier store at that path may be replaced.
+        engine: A `distributed.Client`. None means this process, or the workers of `like`.
+        device: `"cpu"`, `"cuda"`, `"hip"`, a numbered GPU such as `"cuda:1"`, or `"auto"` for a GPU if there is one.
+        shards: The number of shards. None gives one for each worker, or more if memory needs it.
+        by: The cut, as in `partition`.
+        format: The format, as in `partition`.
+        reorder: The reordering, as in `partition`. Rows are reordered only within their shards.
+        deterministic: Whether a GPU avoids floating-point atomics, so that every run gives the same bits, as on a CPU.
 
-    With `store` the tensor is written there and loaded from it; otherwise it is only in the workers' memory.
+    Returns:
+        The tensor on the workers.
+
+    Raises:
+        Error: If a column is missing, the frame breaks one of these rules, `dtype` cannot hold a value, or the store
+            cannot be written. Also on several MPI ranks, or inside `run` on several workers.
     """
     from ust_dist.api.ingesting import frame_source
 
@@ -233,12 +292,28 @@ def from_local_rows(
     duplicates: str | None = None,
     own_columns: int | None = None,
 ) -> DistTensor:
-    """A matrix from each rank's rows: a SciPy matrix or Tensor with global columns, ranks in order. Collective.
+    """Makes a matrix from the rows that each rank gives, which stay on that rank.
 
-    The rows stay on the rank that gave them, so a reordering is within each rank's. `duplicates` is as in `read`.
+    Collective.
 
-    `own_columns` is this rank's share of an operand's rows. Left out, a square matrix divides its operands as it does
-    its rows, and any other matrix divides them evenly.
+    Args:
+        rows: This rank's rows, as a SciPy matrix or a Tensor with all the columns. They follow those of the rank
+            before.
+        engine: An mpi4py communicator, or the engine that `run` has passed on. None means this process.
+        device: `"cpu"`, `"cuda"`, `"hip"`, a numbered GPU such as `"cuda:1"`, or `"auto"` for a GPU if there is one.
+        format: The format, as in `partition`.
+        reorder: The reordering, as in `partition`. It acts within each rank's rows.
+        deterministic: Whether a GPU avoids floating-point atomics, so that every run gives the same bits, as on a CPU.
+        duplicates: The rule for an entry that is listed more than once: `"sum"`, `"min"`, `"max"` or `"error"`. With
+            None it is summed, and `shortest_paths` refuses the sums.
+        own_columns: This rank's share of an operand's rows. With None, a square matrix divides its operands as it does
+            its rows, and any other matrix divides them evenly.
+
+    Returns:
+        The matrix on the ranks.
+
+    Raises:
+        Error: If the ranks' parts do not fit each other, or on a Dask client outside `run`.
     """
     check_rule(duplicates)
     workers = open_engine(engine)
@@ -254,9 +329,18 @@ def from_local_rows(
 
 
 def local_entries(entries: Any) -> Any:
-    """A source for `partition` and `distribute` under MPI: the sum of the entries that each rank gives, in any rows.
+    """Marks entries as one rank's part of a tensor, which is the sum of all the ranks' parts.
 
-    `entries` is a SciPy matrix, a Tensor or another sparse tensor, of the whole shape. They go straight to the ranks
-    that build their shards.
+    Not collective, but the call that takes the result is. It sends the entries straight to the ranks that build their
+    shards.
+
+    Args:
+        entries: A SciPy matrix, a Tensor or another sparse tensor, of the whole shape. The entries may be in any rows.
+
+    Returns:
+        A source for `partition`, `distribute` and `DistTensor.update_values` under MPI.
+
+    Raises:
+        Error: If `entries` is a dataframe, a DistTensor or an operator.
     """
     return LocalEntries(plain_source(entries))

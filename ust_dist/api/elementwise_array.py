@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import numpy as np
 
-from ust_dist.api.kinds import is_pandas_frame
+from ust_dist.api.kinds import is_pandas_frame, named_type
 from ust_dist.api.place import Place
 from ust_dist.devices.dlpack import is_gpu_array, on_host
 from ust_dist.errors import InputError, UnsupportedOperation
@@ -72,7 +72,7 @@ def _basic_arithmetic(ufunc: np.ufunc) -> tuple[Callable[[A, Any], A], ...]:
 
 
 class ElementwiseArray:
-    """The base of DistArray, which has its shape, its operators and the checks of their operands."""
+    """The base of DistArray, which has its shape, its element-wise operations and the checks of their operands."""
 
     __add__, __radd__, __iadd__ = _basic_arithmetic(np.add)
     __sub__, __rsub__, __isub__ = _basic_arithmetic(np.subtract)
@@ -92,7 +92,6 @@ class ElementwiseArray:
     __neg__ = _unary(np.negative)
     __abs__ = _unary(np.absolute)
     __invert__ = _unary(np.invert)
-    conj = _unary(np.conjugate)
     __hash__ = object.__hash__
 
     _heading: "Heading | None" = None
@@ -115,15 +114,84 @@ class ElementwiseArray:
 
     @property
     def ndim(self) -> int:
+        """The number of dimensions."""
         return len(self.shape)
 
     @property
     def size(self) -> int:
+        """The number of elements of the whole array."""
         return math.prod(self.shape)
 
     @property
     def dtype(self) -> DType:
+        """The NumPy type of the elements."""
         return self._vector.info.dtype
+
+    def copy(self) -> Self:
+        """Copies the array on its workers.
+
+        Collective.
+
+        Returns:
+            A new array with the same elements and labels.
+        """
+        return self._apply(elementwise.identity, (self,))
+
+    __copy__ = copy
+
+    def astype(self, dtype: Any) -> Self:
+        """Converts the elements to another type.
+
+        Collective.
+
+        Args:
+            dtype: A NumPy type or its name. Integers of fewer than 32 bits are widened.
+
+        Returns:
+            A new array, even if the type is the same.
+
+        Raises:
+            Error: If no tensor can have values of that type.
+        """
+        return self._apply(elementwise.identity, (self,), dtype=named_type(dtype))
+
+    def clip(self, min: Any = None, max: Any = None) -> Self:
+        """Limits the elements to an interval.
+
+        Collective.
+
+        Args:
+            min: The lower bound, as a number or an array. None sets no bound.
+            max: The upper bound, in the same way.
+
+        Returns:
+            A new array.
+
+        Raises:
+            Error: If a bound does not fit the array's shape.
+        """
+        raised = self.copy() if min is None else self._apply(np.maximum, (self, min))
+        return raised if max is None else raised._apply(np.minimum, (raised, max))
+
+    @property
+    def real(self) -> Self:
+        """A copy of the real parts. Collective."""
+        return self._apply(np.real, (self,))
+
+    @property
+    def imag(self) -> Self:
+        """A copy of the imaginary parts. Collective."""
+        return self._apply(np.imag, (self,))
+
+    def conj(self) -> Self:
+        """Conjugates each element.
+
+        Collective.
+
+        Returns:
+            A new array, even if this one is real.
+        """
+        return self._apply(np.conjugate, (self,))
 
     def _apply(
         self,

@@ -6,10 +6,17 @@ from ust_dist.tensor.parser import parse, short_name
 
 
 class Format:
-    """A format, from a name such as "bsr(3,3)" or a string such as "(i, j) -> (i: dense, j: compressed)".
+    """A way of storing a sparse tensor, as an ordered list of levels.
 
-    `str` gives the string. A format equals any name or string that means the same. `ndim` is the number of
-    dimensions for the names that suit any, such as "coo".
+    `str` gives its string. With `==`, it equals any name or string that means the same. Nothing that it does is
+    collective.
+
+    Args:
+        text: A name such as `"bsr(3,3)"`, a string such as `"(i, j) -> (i: dense, j: compressed)"`, or a Format.
+        ndim: The number of dimensions. None takes the format's own, or 2 for a name that suits any, such as `"coo"`.
+
+    Raises:
+        Error: If the text is not a valid format, or has another number of dimensions.
     """
 
     def __init__(self, text: "str | Format", ndim: int | None = None) -> None:
@@ -19,11 +26,12 @@ class Format:
 
     @property
     def ndim(self) -> int:
+        """The number of dimensions of the tensors that it stores."""
         return self._structure.ndim
 
     @property
     def name(self) -> str:
-        """The name where the format has one, else the string."""
+        """Its name if it has one, and otherwise its string."""
         return short_name(self._structure)
 
     def __str__(self) -> str:

@@ -10,7 +10,7 @@ import numpy as np
 from ust_dist.api import labelling
 from ust_dist.api.exporting import column_names
 from ust_dist.api.handle import TensorHandle, TensorView
-from ust_dist.api.kinds import FrameSource, is_dask_frame, is_pandas_frame
+from ust_dist.api.kinds import FrameSource, is_dask_frame, is_pandas_frame, named_type
 from ust_dist.api.place import LabelSource
 from ust_dist.engines.base import Engine
 from ust_dist.errors import InputError
@@ -26,7 +26,7 @@ from ust_dist.linalg.worker import WorkerSettings
 from ust_dist.shards.opening import without_hints
 from ust_dist.shards.request import CutRequest, Destination
 from ust_dist.tensor.duplicates import check_rule
-from ust_dist.tensor.types import DType, value_type
+from ust_dist.tensor.types import DType
 
 T = TypeVar("T")
 
@@ -92,9 +92,9 @@ def update_from_dask(handle: TensorHandle, given: Any) -> None:
             f"{type(frame).__name__}."
         )
     _check_columns(frame, columns.used)
-    DaskSource(frame, replace(columns, unknown_advice=columns.unknown_advice and _NEW_TENSOR), handle.labels).update(
-        handle
-    )
+    if columns.unknown_advice:
+        columns = replace(columns, unknown_advice=_NEW_TENSOR)
+    DaskSource(frame, columns, handle.labels).update(handle)
 
 
 def frame_source(
@@ -125,10 +125,7 @@ def frame_source(
     if isinstance(value, list | tuple) and len(value) > 1 and value not in list(frame.columns):
         raise InputError(f"One column of values must be named, not the columns {list(value)}. Make a tensor for each.")
     _check_columns(frame, [*(name for each in names for name in each), *([] if value is None else [value])])
-    try:
-        dtype = None if dtype is None else value_type(dtype)
-    except TypeError:
-        raise InputError(f"{dtype!r} is not a type of numbers. Give one such as 'float32'.") from None
+    dtype = None if dtype is None else named_type(dtype)
     *batches, rows, cols = range(len(names))
     last = [(rows, cols)] if shared_ids or symmetric else [(rows,), (cols,)]
     spaces = (*((batch,) for batch in batches), *last)

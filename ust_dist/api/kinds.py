@@ -1,4 +1,4 @@
-"""Recognises other libraries' collections without importing those."""
+"""Recognises what users give: types, paths, and the collections of other libraries, which it does not import."""
 
 import os
 import sys
@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from ust_dist.errors import InputError
 from ust_dist.shards.opening import SourceWithHints
 from ust_dist.tensor.storage import Storage
+from ust_dist.tensor.types import DType, value_type
 
 if TYPE_CHECKING:
     from ust_dist.frames.encoding import Columns
@@ -45,6 +46,14 @@ def _already_distributed(source: Any) -> str:
     if not hasattr(source, "nnz"):
         return "A matrix-free operator holds no entries, and these are needed here. Give a sparse matrix."
     return "The entries of a DistTensor stay on its workers. To read them as a source, give it to save or to_scipy."
+
+
+def named_type(given: Any) -> DType:
+    """The type of values that a user's `dtype` stands for."""
+    try:
+        return value_type(given)
+    except TypeError:
+        raise InputError(f"{given!r} is not a type of numbers. Give one such as 'float32'.") from None
 
 
 def store_path(store: Any) -> Path:

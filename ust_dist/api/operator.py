@@ -21,10 +21,12 @@ class DistOperator:
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The extent of each dimension."""
         return self._view.shape
 
     @property
     def dtype(self) -> DType:
+        """The NumPy type of the values."""
         return self._dtype
 
     def _local_operator(self) -> LinearOperator:

@@ -34,9 +34,11 @@ class GivenHints(NamedTuple):
 
 
 class Preconditioner(DistOperator):
-    """An approximate inverse that `preconditioner` has built.
+    """An approximate inverse of a matrix, which many solves can share.
 
-    `M @ r` applies it, collectively, and gives the same kind of array as r.
+    It is made by `preconditioner`, and not by calling the class. `M @ r` applies it to a dense array, and gives the
+    same kind of array, or raises `Error` if that does not fit the matrix. That is collective, and its properties are
+    not.
     """
 
     def __init__(self, A: DistTensor | MatrixFree, choice: PreconditionerChoice, given: GivenHints) -> None:
@@ -77,10 +79,13 @@ class Preconditioner(DistOperator):
 
     @shows_progress
     def update(self) -> None:
-        """Take the present values of the matrix that it was built from. Collective under MPI.
+        """Takes the present values of the matrix that it was built from.
 
-        Multigrid keeps its coarse unknowns and its transfers, which saves most of a set-up. If the values have changed
-        so much that the iterations grow, build a new one. Any other preconditioner is built anew.
+        Collective. Multigrid keeps its coarse unknowns and its transfers, which saves most of a set-up. If the values
+        have changed so much that the iterations grow, build a new one. Any other preconditioner is built anew.
+
+        Raises:
+            Error: If the matrix is closed, or its new values do not suit the preconditioner.
         """
         if not self._rebuild_if_moved():
             self._build(previous=self._local)
@@ -89,7 +94,16 @@ class Preconditioner(DistOperator):
         return self._local
 
     def aslinearoperator(self) -> Any:
-        """A scipy.sparse.linalg.LinearOperator on whole NumPy arrays, for the `M` of SciPy's solvers."""
+        """Wraps the preconditioner as the `M` of SciPy's solvers.
+
+        Not collective, but its products are, so every rank must run the same solver.
+
+        Returns:
+            A `scipy.sparse.linalg.LinearOperator` on whole NumPy arrays.
+
+        Raises:
+            Error: If the matrix has batches.
+        """
         return self._scipy_operator(adjoint=None)
 
     def __repr__(self) -> str:
@@ -111,15 +125,36 @@ def preconditioner(
     overlap: int | None = None,
     subdomain: str | None = None,
 ) -> Preconditioner:
-    """Build one for `solve`'s `precond`. Collective under MPI. New values of A reach it only through its `update`.
+    """Builds a preconditioner once, for the `precond` of many solves.
 
-    For amg and schur, `coordinates` has a row for each node, in A's order, and gives the unknowns of a node and the
-    rigid motions. Otherwise `block_size` gives the first, and `near_null` has a column for each vector that A nearly
-    annihilates. `coarsening` is "aggregation" or "classical", and `smoother` is "chebyshev" or "ilu".
+    Collective. New values of the matrix reach it only through its `update`.
 
-    For schur, `fields` is 0 in the rows of the first field and 1 in those of the second. For schwarz, `overlap` counts
-    layers of rows, and `subdomain` is "ilu" or "lu". `block_size` is also that of block_jacobi's blocks. `degree` is
-    that of a Chebyshev polynomial.
+    Args:
+        A: A square DistTensor or matrix-free operator.
+        name: `"none"`, `"jacobi"`, `"block_jacobi"`, `"chebyshev"`, `"amg"`, `"schur"`, `"ilu"`, `"schwarz"` or `"lu"`.
+            Here `"auto"` gives only a scaling.
+        coordinates: For multigrid, which is `amg` and `schur`: an array with a row for each node, in A's order. It
+            gives the size of a node and the rigid motions. None leaves those to the next two arguments.
+        block_size: The unknowns of a node for multigrid, or the rows of a block for `block_jacobi`. With None,
+            multigrid looks for nodes of 2, 3 or 6 unknowns, and blocks have 6 rows.
+        near_null: For multigrid, a column for each vector that A nearly annihilates. None takes each unknown of a node
+            to be constant.
+        fields: For `schur`, a vector that is 0 in the rows of the first field and 1 in those of the second. None finds
+            them from the diagonal.
+        coarsening: For multigrid, `"aggregation"` or `"classical"`. None takes the first for Hermitian matrices, nodes
+            and near-null vectors.
+        smoother: For multigrid, `"chebyshev"` or `"ilu"`. None takes the first for Hermitian matrices, or if `degree`
+            is given.
+        degree: The degree of a Chebyshev polynomial. None means 3, or 2 in algebraic multigrid.
+        overlap: For `schwarz`, the layers of rows that a shard takes from its neighbours. None means 2.
+        subdomain: For `schwarz`, the factorisation of a subdomain: `"ilu"` or `"lu"`. None means `"ilu"`.
+
+    Returns:
+        The preconditioner, on A's workers.
+
+    Raises:
+        Error: If an option does not belong to `name`, or the matrix does not suit it, as when it is not square, has a
+            zero on its diagonal, or has factors that do not fit the memory.
     """
     if not isinstance(A, DistTensor | MatrixFree) or len(A.shape) < 2 or A.shape[-1] != A.shape[-2]:
         raise InputError(f"A preconditioner is built for a square DistTensor or operator, not for {A!r}.")

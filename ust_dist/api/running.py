@@ -24,13 +24,24 @@ T = TypeVar("T")
 @shows_progress
 @interruptible()
 def run(function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
-    """Call function(*args, **kwargs) on every worker, as each rank of an MPI program would. Collective under MPI.
+    """Calls a function on every worker, as each rank of an MPI program would.
 
-    The workers are those of the tensors and DistArrays among the arguments, or of a Dask client or a communicator
-    there. On Dask the function is sent once, and inside it `local` and `from_local` work as they do under MPI.
+    Collective. On Dask the function is sent once, and inside it `local` and `from_local` work as they do under MPI. An
+    exception that it raises there is raised on the client.
 
-    DistArrays and tensors that the function returns stay on the workers. Its other values are rank 0's, for every
-    caller. If a worker is lost meanwhile, this raises an error, and the function is not run again.
+    Args:
+        function: It is called as `function(*args, **kwargs)`.
+        *args: Its positional arguments. The workers are those of the tensors and DistArrays among them, also inside
+            lists, tuples, dicts and dataclasses. Without any, give the engine: a Dask client, a communicator or None.
+        **kwargs: Its keyword arguments, which count in the same way.
+
+    Returns:
+        The function's result. Its tensors, DistArrays and preconditioners stay on the workers, and its other values are
+            rank 0's, for every caller.
+
+    Raises:
+        Error: If no argument names the workers, the result cannot be pickled, or a worker is lost meanwhile. The
+            function is never run a second time.
     """
     if not callable(function):
         raise InputError(f"run takes a function first, not {function!r}.")

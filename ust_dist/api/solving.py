@@ -37,33 +37,44 @@ _STOPPED = "stopped"
 
 @dataclass(frozen=True)
 class Solution:
-    """The result of a solve. With several right-hand sides or batches, single figures are those of the worst system."""
+    """The result of a solve.
+
+    With several right-hand sides or batches, single figures are those of the worst system. Reading a field is not
+    collective.
+    """
 
     x: Any
-    """Of the same kind as b."""
+    """The solution, of the same kind as b. After a failure, it is the best iterate."""
     converged: bool
+    """Whether every system has converged."""
     reason: str
-    """converged or least_squares; else maxiter, stagnated, diverged, indefinite, breakdown, not_finite or
-    stopped."""
+    """Why the solve has ended: `"converged"` or `"least_squares"` if it has succeeded.
+
+    Otherwise it is `"maxiter"`, `"stagnated"`, `"diverged"`, `"indefinite"`, `"breakdown"`, `"not_finite"` or
+    `"stopped"`.
+    """
     iterations: int
+    """The number of iterations, with those before a checkpoint that the solve went on from."""
     residual: float
-    """The true ||b - A x|| / ||b||, computed from x."""
+    """The true relative residual `‖b - A x‖ / ‖b‖`, computed from x."""
     seconds: float
-    """In the iterations."""
+    """The time spent in the iterations."""
     resumed_from: int | None
-    """The iteration of the checkpoint that this solve went on from. `iterations` counts those too."""
+    """The iteration of the checkpoint that the solve went on from, or None if there was none."""
     method: str
+    """The last method that ran."""
     precond: str
-    """Both are the last that ran."""
+    """The last preconditioner that ran."""
     rtol: float
     """The relative tolerance that applied."""
     setup_seconds: float
-    """In all else, such as building the preconditioner and compiling."""
+    """The time spent in all else, such as building the preconditioner and compiling."""
     history: Array = field(repr=False)
     """The relative residual as the method reckons it, at the start and after each iteration."""
     residuals: Array = field(repr=False)
-    """Each system's, in the shape of b without its rows. So are the `reasons`."""
+    """The `residual` of each system, in the shape of b without its rows."""
     reasons: Array = field(repr=False)
+    """The `reason` of each system, in the same shape."""
     advice: str = field(repr=False)
     """Why the solve failed and what to try, or an empty text if it converged."""
 
@@ -98,35 +109,56 @@ def solve(
     checkpoint_every: int | None = None,
     checkpoint_seconds: float | None = None,
 ) -> Solution:
-    """Solve A x = b, or minimise ||b - A x||. Collective under MPI.
+    """Solves `A x = b`, or minimises `‖b - A x‖`.
 
-    The solve has converged when ||b - A x|| <= max(rtol ||b||, atol), or when x is as good as rounding allows. If the
-    rows differ widely in size, the test must also hold once they are equilibrated. `rtol` defaults to 1e-8, and to 1e-5
-    in single precision.
+    Collective. The solve has converged when `‖b - A x‖ <= max(rtol ‖b‖, atol)`, or when x is as good as rounding
+    allows. If the rows differ widely in size, the test must also hold once they are equilibrated.
 
-    `A` is a DistTensor, a matrix-free operator, or any source of `distribute`, which is then loaded in this process.
-    Each column of b, in each batch of A, is a system of its own. `maxiter` defaults to ten times the rows, and at least
-    1,000. `restart` is for GMRES. Raises NotConverged, which carries the Solution, unless `check` is False.
+    The options from `coordinates` to `subdomain` are those of `preconditioner`, with the same meanings of None. They
+    need a `precond` that is a name.
 
-    `callback(iteration, residual)` is told of each iteration. If it raises StopIteration, on any rank, the solve
-    returns the Solution so far and raises nothing.
+    Args:
+        A: A DistTensor, a matrix-free operator, or any source of `distribute`, which is then loaded in this process.
+        b: The right-hand side: a NumPy or GPU array, a DistArray, a Dask array or a frame. Each column, in each batch
+            of A, is a system of its own.
+        method: `"auto"`, `"cg"`, `"pipelined_cg"`, `"minres"`, `"cocg"`, `"bicgstab"`, `"gmres"`, `"fgmres"` or
+            `"lsqr"`.
+        precond: A name as in `preconditioner`, a Preconditioner, or an approximate inverse: a DistTensor, an operator,
+            a function of a DistArray, or a SciPy matrix or LinearOperator. `"auto"` starts with Jacobi, and moves on to
+            multigrid, ILU or LU if that is slow or fails. None means `"none"`.
+        rtol: The relative tolerance. None means 1e-8, or 1e-5 in single precision.
+        atol: The absolute tolerance, in the units of b.
+        maxiter: The most iterations. None allows ten times the rows, and at least 1,000, for each stage of `"auto"`.
+        x0: The first guess, in any form that b may have. None means zero.
+        missing: The number that stands in for a row label that a frame b lacks. With None, that is an error.
+        null_space: A vector that A annihilates, or a column for each. x is then orthogonal to them. With None, only the
+            constant vector is found, if the rows of A add up to zero.
+        damp: If it is not 0, LSQR minimises `‖b - A x‖² + damp² ‖x‖²`, whatever the shape of A.
+        restart: The iterations after which GMRES starts anew.
+        coordinates: The coordinates of a mesh's nodes, for multigrid. Give them for elasticity.
+        block_size: The unknowns of a node for multigrid, or the rows of a block for `block_jacobi`.
+        near_null: The vectors that A nearly annihilates, for multigrid.
+        fields: Each row's field, 0 or 1, for `schur`.
+        coarsening: `"aggregation"` or `"classical"`, for multigrid.
+        smoother: `"chebyshev"` or `"ilu"`, for multigrid.
+        degree: The degree of a Chebyshev polynomial.
+        overlap: The layers of rows that subdomains share, for `schwarz`.
+        subdomain: `"ilu"` or `"lu"`, for `schwarz`.
+        callback: It is called as `callback(iteration, residual)` for each iteration, unless it is None. If it raises
+            `StopIteration` on any rank, the solve returns the Solution so far.
+        check: Whether a failure raises `NotConverged`. Otherwise the Solution tells of it.
+        checkpoint: A folder that all workers see. The call goes on from what is there, and saves its state there. None
+            saves nothing.
+        checkpoint_every: The iterations between checkpoints. With None, only the time counts.
+        checkpoint_seconds: The time between checkpoints. None means 600, or no limit if `checkpoint_every` is given.
 
-    `null_space` is a vector, or has a column for each vector, that A annihilates. x is then orthogonal to them. If A is
-    Hermitian, x is the least-squares solution even if b is not in its range, though that solve has not converged. If
-    the rows of A add up to zero, the constant null vector is found without this.
+    Returns:
+        x, with the residual, the iterations and the reason why they ended.
 
-    With `damp`, it minimises ||b - A x||² + damp² ||x||² by LSQR, whatever the shape of A.
-
-    If b is a frame, it needs a row for each of A's row labels, unless `missing` gives the number for those it lacks.
-
-    With `precond="auto"` it starts with Jacobi, and moves on to multigrid, ILU or LU if that is slow or fails. For
-    elasticity, give it the `coordinates` of the nodes.
-
-    `precond` is a name, with the options of `preconditioner`; or one that is built; or an approximate inverse: a
-    DistTensor, an operator, a function of a DistArray, or a SciPy matrix or LinearOperator.
-
-    With a `checkpoint` folder, the solve goes on from what is there, and saves its state every so many iterations or
-    seconds (by default 600). On SIGUSR1 or SIGTERM it saves and raises Checkpointed.
+    Raises:
+        NotConverged: If a system misses the tolerance and `check` is true. Its `solution` is the Solution.
+        Checkpointed: On SIGUSR1 or SIGTERM, with a `checkpoint` folder, once the state is saved.
+        Error: If the arrays or options do not fit the matrix, or the checkpoint is of another problem.
     """
     checkpoints = checkpoints_of(checkpoint, checkpoint_every, checkpoint_seconds)
     settings = SolveSettings(method, rtol, maxiter, restart, checkpoints, atol, damp)

@@ -50,19 +50,40 @@ def eigsh(
     checkpoint_every: int | None = None,
     checkpoint_seconds: float | None = None,
 ) -> tuple[Array, Any]:
-    """The k smallest (`which="SA"`) or largest ("LA") eigenvalues of A x = value M x, rising, and their vectors.
+    """Finds the smallest or the largest eigenvalues of `A x = value M x`, and their vectors.
 
-    Collective under MPI. A is symmetric or Hermitian, and M is that too and has no negative eigenvalue. Each is a
-    DistTensor, a matrix-free operator, or any source of `distribute`. M may also be a vector of lumped masses. The
-    vectors are the columns of a NumPy array, or of a Dask frame if A has labels, or of a DistArray if `distributed`.
-    They are orthonormal in M's inner product.
+    Collective. A pair is found when its true residual, in the norm of the inverse of M's diagonal, is at most
+    `tol * abs(value)`, or is as small as rounding allows.
 
-    A pair is found when its true residual, in the norm of the inverse of M's diagonal, is at most tol * |value| or is
-    as small as rounding allows. `tol` defaults to 1e-8, and to 1e-5 in single precision. Otherwise this raises
-    NotConverged, whose `solution` is what it would have returned.
+    Args:
+        A: A DistTensor, a matrix-free operator, or any source of `distribute`, which is then loaded in this process. It
+            must be symmetric or Hermitian.
+        k: The number of eigenvalues.
+        M: The mass matrix, in any form that A may have, or a vector of lumped masses. It must be symmetric or
+            Hermitian, and have no negative eigenvalue. None means the identity.
+        which: `"SA"` for the smallest values or `"LA"` for the largest, by sign and not by magnitude. None is refused.
+        tol: The relative tolerance. None means 1e-8, or 1e-5 in single precision.
+        maxiter: The most iterations. None allows ten times the rows, and at least 1,000.
+        precond: As in `solve`, except for `"schur"`. One of your own must be positive definite. None means `"none"`.
+        coordinates: The coordinates of a structure's nodes, for multigrid. This and the next two are as in
+            `preconditioner`, also if they are None.
+        block_size: The unknowns of a node for multigrid, or the rows of a block for `block_jacobi`.
+        near_null: The vectors that A nearly annihilates, for multigrid.
+        distributed: Whether the vectors stay on the workers as a DistArray.
+        checkpoint: A folder that all workers see. The call goes on from what is there, and saves its state there. None
+            saves nothing.
+        checkpoint_every: The iterations between checkpoints. With None, only the time counts.
+        checkpoint_seconds: The time between checkpoints. None means 600, or no limit if `checkpoint_every` is given.
 
-    `precond`, its hints and the checkpoints are as in `solve`. A preconditioner of your own must be positive definite.
-    For a structure, give the `coordinates` of its nodes.
+    Returns:
+        The rising values as a NumPy array, and the vectors, which are orthonormal in M's inner product. Those are the
+            columns of a NumPy array, of a Dask frame if A has labels, or of a DistArray if `distributed`.
+
+    Raises:
+        NotConverged: If a value misses the tolerance. Its `solution` is what would have been returned.
+        Checkpointed: On SIGUSR1 or SIGTERM, with a `checkpoint` folder, once the state is saved.
+        Error: If A or M breaks these rules, `k` exceeds the rows or M's rank, the values asked for are infinite, or the
+            checkpoint is of another problem.
     """
     checkpoints = checkpoints_of(checkpoint, checkpoint_every, checkpoint_seconds)
     settings = SpectrumSettings(k, which, tol, maxiter, checkpoints)  # type: ignore[arg-type]
@@ -92,14 +113,31 @@ def svd(
     checkpoint_every: int | None = None,
     checkpoint_seconds: float | None = None,
 ) -> tuple[Any, Array, Any]:
-    """U, s and Vh of the k largest singular values, falling, as in numpy.linalg.svd. Collective under MPI.
+    """Finds the largest singular values of a matrix, and their vectors.
 
-    A is a DistTensor, a matrix-free operator with its adjoint, or any source of `distribute`. U and `Vh.T` are NumPy
-    arrays, or Dask frames if A has labels, or DistArrays if `distributed`.
+    Collective. A triplet is found when the true residuals `A v - s u` and `Aᴴ u - s v` are at most `tol * s`, or as
+    small as rounding allows beside the largest value.
 
-    A triplet is found when the true residuals A v - s u and A^H u - s v are at most tol * s, or as small as rounding
-    allows beside the largest value. `tol` defaults to 1e-8, and to 1e-5 in single precision. Otherwise this raises
-    NotConverged, whose `solution` is what it would have returned. The checkpoints are as in `solve`.
+    Args:
+        A: A DistTensor, a matrix-free operator, or any source of `distribute`, which is then loaded in this process. An
+            operator needs its adjoint.
+        k: The number of singular values.
+        tol: The relative tolerance. None means 1e-8, or 1e-5 in single precision.
+        maxiter: The most iterations. None allows ten times the smaller side, and at least 1,000.
+        distributed: Whether the vectors stay on the workers as DistArrays.
+        checkpoint: A folder that all workers see. The call goes on from what is there, and saves its state there. None
+            saves nothing.
+        checkpoint_every: The iterations between checkpoints. With None, only the time counts.
+        checkpoint_seconds: The time between checkpoints. None means 600, or no limit if `checkpoint_every` is given.
+
+    Returns:
+        `U`, the falling values `s` and `Vh`, as from `numpy.linalg.svd`. `U` and `Vh.T` are NumPy arrays, Dask frames
+            if A has labels, or DistArrays if `distributed`.
+
+    Raises:
+        NotConverged: If a value misses the tolerance. Its `solution` is what would have been returned.
+        Checkpointed: On SIGUSR1 or SIGTERM, with a `checkpoint` folder, once the state is saved.
+        Error: If A is not a matrix, `k` exceeds its smaller side, or the checkpoint is of another problem.
     """
     settings = SpectrumSettings(k, "LA", tol, maxiter, checkpoints_of(checkpoint, checkpoint_every, checkpoint_seconds))
     with _opened("svd", A, settings) as matrix:

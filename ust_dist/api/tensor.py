@@ -2,16 +2,18 @@
 
 import os
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from dataclasses import replace
+from typing import Any, NoReturn, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from ust_dist.api.advice import with_advice
 from ust_dist.api.dist_tensor import DistTensor
 from ust_dist.api.format import Format, structure_of
 from ust_dist.api.handle import TensorHandle, TensorView
 from ust_dist.api.kinds import plain_source
+from ust_dist.api.stored_tensor import StoredTensor
 from ust_dist.devices.dlpack import on_host
 from ust_dist.emit.ir import INDEX
 from ust_dist.engines.selection import LOCAL
@@ -26,18 +28,13 @@ from ust_dist.shards.sources import open_source
 from ust_dist.tensor import interop
 from ust_dist.tensor.duplicates import check_rule
 from ust_dist.tensor.entries import Entries
-from ust_dist.tensor.interop import cupy_sparse, pydata_sparse, scipy_sparse, torch_sparse
 from ust_dist.tensor.interop.layouts import ExternalArrays
 from ust_dist.tensor.interop.sharing import SharingMonitor
-from ust_dist.tensor.listing import listing
-from ust_dist.tensor.memory import aligned_empty
 from ust_dist.tensor.packing import pack, with_values
 from ust_dist.tensor.parser import parse
 from ust_dist.tensor.storage import Storage
-from ust_dist.tensor.types import Array, DType, value_type
+from ust_dist.tensor.types import value_type
 from ust_dist.tensor.wording import dimensions
-
-__all__ = ["Format", "Tensor", "read"]
 
 
 def _packed(entries: Entries, format: str | Format | None, duplicates: str | None = None) -> Storage:
@@ -66,43 +63,16 @@ def _this_process() -> Worker:
     return Worker.open(LOCAL.comm, WorkerSettings("cpu", borrowed=True))
 
 
-def _read_only(array: Array) -> Array:
-    view = array.view()
-    view.flags.writeable = False
-    return view
+@with_advice
+class Tensor(StoredTensor):
+    """A sparse tensor in this process, in any format.
 
+    It is made by `read` or a `from_` method, and not by calling the class. Nothing that it does is collective.
 
-@dataclass
-class _SharedState:
-    """What a Tensor and its transposes have in common. `watch` is set while SciPy has the same arrays."""
-
-    storage: Storage
-    watch: SharingMonitor | None = None
-    loaded: dict[bool, DistTensor] = field(default_factory=dict)
-    """The storage ready for products, plain and transposed."""
-
-    def follow_scipy(self) -> None:
-        """Takes the present arrays of the SciPy matrix that it shares them with, if those have been replaced."""
-        if self.watch and (followed := self.watch.borrow_if_replaced()):
-            self.storage, self.watch = followed
-            self.loaded.clear()
-
-
-class Tensor:
-    """A sparse tensor in this process. Make one with `read` or a `from_` method. No method is collective."""
+    `t @ x` is `t.matmul(x)`. Other arithmetic and indexing raise `Error`: use `distribute` or `to_scipy` for those.
+    """
 
     __array_ufunc__ = None
-
-    def __init__(self, storage: Storage) -> None:
-        if not isinstance(storage, Storage):
-            raise InputError("Make a Tensor with Tensor.from_scipy, Tensor.from_dense, Tensor.from_coo or read.")
-        self._shared = _SharedState(storage)
-        self._transposed = False
-
-    @property
-    def _storage(self) -> Storage:
-        self._shared.follow_scipy()
-        return self._shared.storage.transposed() if self._transposed else self._shared.storage
 
     @classmethod
     def from_coo(
@@ -114,16 +84,44 @@ class Tensor:
         *,
         duplicates: str | None = None,
     ) -> Self:
-        """From coords[ndim, n], counted from 0. Explicit zeros are kept, and `duplicates` is as in `read`."""
+        """Makes a tensor from the coordinates and values of its entries.
+
+        Args:
+            coords: The indices, counted from 0, with a row for each dimension and a column for each entry.
+            values: A value for each entry. Explicit zeros are kept.
+            shape: The extent of each dimension.
+            format: A name, a format string, a `Format` or `"auto"`. None gives CSR for a matrix, unless nearly all of
+                over a million rows are empty, and CSF for any other tensor.
+            duplicates: The rule for an entry that is listed more than once: `"sum"`, `"min"`, `"max"` or `"error"`.
+                With None it is summed, and `shortest_paths` refuses the sums.
+
+        Returns:
+            A new tensor.
+
+        Raises:
+            Error: If the arrays do not fit each other or the shape, `duplicates` refuses an entry, or the format cannot
+                hold the tensor.
+        """
         axes = [on_host(axis) for axis in coords] if isinstance(coords, list | tuple) else on_host(coords)
         return cls(_packed(Entries.from_arrays(axes, on_host(values), shape), format, duplicates))
 
     @classmethod
     def from_scipy(cls, matrix: Any, format: str | Format | None = None) -> Self:
-        """From any SciPy sparse array or matrix, by default in the same format; LIL and DOK become CSR.
+        """Makes a tensor from a SciPy sparse array or matrix, which is never changed.
 
-        Duplicates are summed. Explicit zeros are entries, except in DIA, where they are padding. A sorted matrix
-        without duplicates is not copied, so the Tensor sees later changes to its values. The matrix is never changed.
+        Duplicates are summed. Explicit zeros are entries, except in DIA, where they are padding.
+
+        Args:
+            matrix: The SciPy array or matrix.
+            format: A name, a format string, a `Format` or `"auto"`. None keeps the matrix's own, but LIL and DOK become
+                CSR.
+
+        Returns:
+            A tensor. It shares the arrays of a sorted matrix without duplicates that keeps its format, and so sees
+                later changes to the values.
+
+        Raises:
+            Error: If `matrix` is of another kind, or the format cannot hold it.
         """
         given = interop.unwrap_arrays(matrix, "scipy")
         native = given.structure()
@@ -136,22 +134,68 @@ class Tensor:
 
     @classmethod
     def from_pydata(cls, array: Any, format: str | Format | None = None) -> Self:
-        """A copy of a pydata/sparse COO, GCXS or DOK array whose fill value is 0."""
+        """Copies a pydata/sparse array.
+
+        Args:
+            array: A COO, GCXS or DOK array whose fill value is 0.
+            format: A name, a format string, a `Format` or `"auto"`. None keeps the array's layout where it has a
+                format.
+
+        Returns:
+            A new tensor.
+
+        Raises:
+            Error: If `array` is of another kind or has another fill value, or the format cannot hold it.
+        """
         return cls(_copied(interop.unwrap_arrays(array, "pydata"), format))
 
     @classmethod
     def from_torch(cls, tensor: Any, format: str | Format | None = None) -> Self:
-        """A copy of a sparse PyTorch tensor, by default in the same layout. Every stored value is an entry."""
+        """Copies a sparse PyTorch tensor, of which every stored value becomes an entry.
+
+        Args:
+            tensor: The PyTorch tensor.
+            format: A name, a format string, a `Format` or `"auto"`. None keeps the tensor's layout.
+
+        Returns:
+            A new tensor.
+
+        Raises:
+            Error: If `tensor` is of another kind, or the format cannot hold it.
+        """
         return cls(_copied(interop.unwrap_arrays(tensor, "torch"), format))
 
     @classmethod
     def from_cupy(cls, matrix: Any, format: str | Format | None = None) -> Self:
-        """A copy, on the host, of a cupyx.scipy.sparse matrix. Entries and the format are as in `from_scipy`."""
+        """Copies a sparse CuPy matrix to the host.
+
+        Args:
+            matrix: A `cupyx.scipy.sparse` matrix. Its entries count as in `from_scipy`.
+            format: A name, a format string, a `Format` or `"auto"`. None keeps the matrix's own.
+
+        Returns:
+            A new tensor.
+
+        Raises:
+            Error: If `matrix` is of another kind, or the format cannot hold it.
+        """
         return cls(_copied(interop.unwrap_arrays(matrix, "cupy"), format))
 
     @classmethod
     def from_dense(cls, array: ArrayLike, format: str | Format | None = None) -> Self:
-        """The elements that are not zero become the entries."""
+        """Makes a tensor from the elements of a dense array that are not zero.
+
+        Args:
+            array: The dense array.
+            format: A name, a format string, a `Format` or `"auto"`. None gives CSR for a matrix, unless nearly all of
+                over a million rows are empty, and CSF for any other tensor.
+
+        Returns:
+            A new tensor.
+
+        Raises:
+            Error: If the elements are not numbers, or the format cannot hold them.
+        """
         dense = np.asarray(on_host(array))
         value_type(dense.dtype)
         if not dense.ndim:
@@ -159,85 +203,19 @@ class Tensor:
         coords = np.nonzero(dense)
         return cls.from_coo(coords, dense[coords], dense.shape, format)
 
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self._storage.shape
-
-    @property
-    def ndim(self) -> int:
-        return len(self.shape)
-
-    @property
-    def dtype(self) -> DType:
-        return self._storage.dtype
-
-    @property
-    def nnz(self) -> int:
-        """The entries, with explicit zeros and without padding."""
-        return self._storage.nnz
-
-    @property
-    def format(self) -> Format:
-        return Format(str(self._storage.structure))
-
-    @property
-    def values(self) -> Array:
-        """One value per slot, padding included. Read-only."""
-        return _read_only(self._storage.slot_values())
-
-    def pos(self, level: int) -> Array | None:
-        """A level's positions, or None if its kind has none. Read-only."""
-        return self._level_array("pos", level)
-
-    def crd(self, level: int) -> Array | None:
-        """A level's coordinates, or None if its kind has none. Read-only."""
-        return self._level_array("crd", level)
-
-    def _level_array(self, name: str, level: int) -> Array | None:
-        levels = len(self._storage.structure.levels)
-        if not -levels <= level < levels:
-            raise InputError(f"The format {self.format.name} has levels 0 to {levels - 1}, not {level}.")
-        array = getattr(self._storage.user_arrays(level % levels), name)
-        return None if array is None else _read_only(array)
-
     def convert(self, format: str | Format) -> Self:
-        """The same entries in another format."""
-        return type(self)(_packed(self._storage.entries(), format))
+        """Stores the same entries in another format.
 
-    def to_scipy(self) -> Any:
-        """The SciPy array with the same layout (CSR, CSC, COO, BSR or DIA), on the same memory where types allow.
+        Args:
+            format: A name, a format string, a `Format` or `"auto"`.
 
-        Other formats give a csr_array, and so do BSR with padding and DIA with explicit zeros, whose entries would
-        change. It is a coo_array instead where the tensor is no matrix, or nearly all of over a million rows are
-        empty. Floats narrower than float32 become float32.
+        Returns:
+            A new tensor.
+
+        Raises:
+            Error: If the format is invalid, or cannot hold the tensor.
         """
-        matrix, shared = scipy_sparse.export(self._storage)
-        if shared and not self._shared.watch:
-            self._shared.watch = SharingMonitor(self._shared.storage)
-        return matrix
-
-    def to_pydata(self) -> Any:
-        """A copy for pydata/sparse: GCXS for CSR and CSC, else COO. Floats narrower than float32 become float32."""
-        return pydata_sparse.export(self._storage)
-
-    def to_torch(self) -> Any:
-        """A copy on the CPU, in PyTorch's layout of the same form if there is one and no padding, else in COO."""
-        return torch_sparse.export(self._storage)
-
-    def to_cupy(self) -> Any:
-        """A copy of a matrix on the current GPU, as `to_scipy` gives it. BSR becomes CSR, and integers float64."""
-        return cupy_sparse.export(self._storage)
-
-    def describe(self) -> str:
-        """The storage level by level, with long arrays abbreviated. For people; its form may change."""
-        return listing(self._storage)
-
-    def to_dense(self) -> Array:
-        dense = aligned_empty(self.shape, self.dtype)
-        entries = self._storage.entries()
-        dense.fill(0)
-        dense[entries.coords] = entries.values if self.shape else entries.values.sum()
-        return dense
+        return type(self)(_packed(self._storage.entries(), format))
 
     @property
     def T(self) -> Self:
@@ -266,13 +244,30 @@ class Tensor:
         return loaded
 
     def matmul(self, x: ArrayLike, **options: Any) -> Any:
-        """The product on this process's CPU, with the options of `DistTensor.matmul`."""
+        """Multiplies by a dense array, on this process's CPU.
+
+        Args:
+            x: The dense operand.
+            **options: The keywords of `DistTensor.matmul`, such as `out`, `alpha`, `beta` and `semiring`.
+
+        Returns:
+            The product, of the same kind as `x`, or `out` if that is given.
+
+        Raises:
+            Error: As `DistTensor.matmul` does.
+        """
         return self._as_loaded.matmul(x, **options)
 
     def apply(self, function: Callable[..., Any]) -> None:
-        """Rewrite each entry in place, as function(value) or function(value, *indices).
+        """Rewrites the value of each entry in place.
 
-        Transposes of this Tensor change with it. A SciPy matrix on the same arrays does not: they are copied first.
+        Its transposes change with it. A SciPy matrix on the same arrays does not, since they are copied first.
+
+        Args:
+            function: It is called as `function(value)` or `function(value, *indices)`, and traced into a kernel.
+
+        Raises:
+            Error: If the function cannot be traced, or the tensor's type cannot hold its results.
         """
         traced = trace_rewrite(function, self.dtype, range(self.ndim), [INDEX] * self.ndim, conjugate=False)
         storage = _duplicate(self._storage) if self._shared.watch else self._storage
@@ -284,6 +279,23 @@ class Tensor:
 
     def __matmul__(self, x: ArrayLike) -> Any:
         return self.matmul(x)
+
+    def __rmatmul__(self, other: Any) -> NoReturn:
+        raise InputError("A Tensor stands to the left in a product with an array. For x @ A, write A.T @ x.")
+
+    def __add__(self, *other: Any) -> NoReturn:
+        raise InputError("A Tensor has no arithmetic but @. Load it with ust_dist.distribute, or use to_scipy().")
+
+    __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __neg__ = __abs__ = __add__
+
+    def __getitem__(self, *index_and_values: Any) -> NoReturn:
+        raise InputError("A Tensor is not indexed. Use to_scipy(), or load it with ust_dist.distribute and use select.")
+
+    __setitem__ = __getitem__
+    __iter__ = None
+
+    def __array__(self, *arguments: Any, **options: Any) -> NoReturn:
+        raise InputError("NumPy and SciPy cannot work on a Tensor. Use to_dense() or to_scipy().")
 
     def __reduce__(self) -> tuple[type[Self], tuple[Storage]]:
         return type(self), (self._storage,)
@@ -297,10 +309,22 @@ class Tensor:
 
 @shows_progress
 def read(path: str | os.PathLike[str], format: str | Format | None = None, **hints: Any) -> Tensor:
-    """A matrix file, a store or `gallery:NAME:SIZE`, whole, in this process. Not collective.
+    """Reads a whole sparse tensor into this process.
 
-    `hints` say what a file does not, or says wrongly: variable, index_base, field, symmetry, shape, entries, columns.
-    With duplicates="sum", "min", "max" or "error", entries that are listed more than once are combined or refused. If
-    that is left out they are summed, and `shortest_paths` refuses the sums.
+    Not collective.
+
+    Args:
+        path: A file, a store or `"gallery:NAME:SIZE"`. A file is recognised by its content.
+        format: A name, a format string, a `Format` or `"auto"`. None gives CSR for a matrix, unless nearly all of over
+            a million rows are empty, and CSF for any other tensor.
+        **hints: What a file does not say, or says wrongly: `variable`, `index_base`, `field`, `symmetry`, `shape`,
+            `entries` and `columns`. `duplicates` is as in `Tensor.from_coo`, and applies to every source.
+
+    Returns:
+        The tensor, without any labels that a store has.
+
+    Raises:
+        Error: If the file is missing or damaged, could mean two matrices, or does not take a hint, or if the format
+            cannot hold the tensor.
     """
     return Tensor(_packed(open_source(plain_source(path), Hints.of(**hints)).read(), format))

@@ -16,16 +16,16 @@ from ust_dist.tensor.wording import counted, in_bytes
 
 @dataclass(frozen=True)
 class TimingRow:
-    """What one kind of work has cost."""
+    """The cost of one kind of work. Reading a field is not collective."""
 
     calls: int
-    """On the rank that made the most."""
+    """The number of calls on the rank that made the most."""
     seconds: float
-    """On the rank that took longest."""
+    """The time on the slowest rank."""
     least_seconds: float
-    """On the rank that took least."""
+    """The time on the fastest rank."""
     bytes: int
-    """On all ranks together."""
+    """The bytes that all ranks together have moved."""
 
 
 @dataclass(frozen=True)
@@ -54,13 +54,17 @@ class _Summary:
 
 
 class Timings(Mapping[str, TimingRow]):
-    """The result of `timings`: a row for each kind of work, by its name. Printing it gives a table."""
+    """The figures that `timings` has counted, which are ready when its block has ended.
+
+    It is a read-only mapping from each kind of work to a `TimingRow`, as in `timings["halos"].seconds`. Another name
+    raises `KeyError`. Printing it gives a table. Nothing that it does is collective.
+    """
 
     def __init__(self, waited_for_device: bool) -> None:
         self.waited_for_device = waited_for_device
         """Whether the host waited for each kernel. If not, the rows do not say where a GPU's time went."""
         self.seconds = 0.0
-        """The length of the whole block."""
+        """The time that the whole block took."""
         self._summary = _Summary.of_one_rank({})
         self._finished = False
 
@@ -89,7 +93,11 @@ class Timings(Mapping[str, TimingRow]):
     __repr__ = __str__
 
     def as_dict(self) -> dict[str, object]:
-        """The same figures as plain values, for JSON."""
+        """Gives all the figures as plain values, for JSON.
+
+        Returns:
+            A dict with `seconds`, `ranks`, `waited_for_device` and `rows`, which has a dict for each kind of work.
+        """
         return {
             "seconds": self.seconds,
             "ranks": self._summary.ranks,
@@ -109,13 +117,20 @@ class Timings(Mapping[str, TimingRow]):
 
 @contextmanager
 def timings(*, wait_for_device: bool = True) -> Iterator[Timings]:
-    """Count the calls, time and bytes of each kind of work that this thread asks for in a block. Collective under MPI.
+    """Counts the calls, time and bytes of each kind of work that this thread asks for in a `with` block.
 
-    The figures are ready when the block has ended. They cover all ranks also after an error that all ranks raise, such
-    as NotConverged or Checkpointed. After any other error under MPI they cover this rank alone.
+    Collective. The figures cover all ranks, also after an error that all ranks raise, such as `NotConverged` or
+    `Checkpointed`. After any other error under MPI they cover this rank alone.
 
-    On a GPU, the host waits for every kernel, so that each one's time is its own. With `wait_for_device` false the work
-    is not slowed by that, but a kernel's time counts for the kind of work in which the host next waits.
+    Args:
+        wait_for_device: Whether the host waits for every kernel on a GPU, so that each one's time is its own. Otherwise
+            the work is not slowed, but a kernel's time counts for the work in which the host next waits.
+
+    Yields:
+        The figures, which are ready when the block has ended.
+
+    Raises:
+        Error: At the end of the block, if the ranks have made different calls in it.
     """
     result = Timings(wait_for_device)
     timer = timing.Timer(wait_for_device)

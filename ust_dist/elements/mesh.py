@@ -32,13 +32,26 @@ _CHECKED_AT_ONCE = 1 << 12
 class Mesh:
     """A conforming mesh of hexahedra.
 
-    `hexahedra` lists eight rows of `points` for each element, as VTK and Gmsh do: the bottom face anticlockwise from
-    above, then the top. Any face may be the bottom. `deform(x, y, z)` moves every point, within elements too.
+    It keeps read-only copies of its arrays. Nothing that it does is collective.
+
+    Args:
+        points: The coordinates of the corners, of the shape `(n, 3)`.
+        hexahedra: Eight rows of `points` for each element, as VTK and Gmsh list them: the bottom face anticlockwise
+            from above, then the top. Any face may be the bottom.
+        deform: A function of the arrays x, y and z that returns the new three. It moves every point, within elements
+            too. None moves nothing.
+
+    Raises:
+        Error: If an array has another shape, a point is not finite, or an element names a point twice or one that is
+            not there.
     """
 
     points: Array
+    """The coordinates of the corners before any deformation, with a row for each."""
     hexahedra: Array
+    """The numbers of each element's eight corners, with a row for each element."""
     deform: Map | None = None
+    """The function that moves every point, or None."""
     _file: str | None = field(default=None, repr=False, kw_only=True)
     """The file that it was read from, which no export may replace."""
     _axes: tuple[Array, ...] = field(default=(), init=False, repr=False)
@@ -144,7 +157,23 @@ def deform_points(mesh: Mesh, points: Array) -> Array:
 def box(
     counts: tuple[int, int, int], lower: Any = (0, 0, 0), upper: Any = (1, 1, 1), *, deform: Map | None = None
 ) -> Mesh:
-    """Returns a box of so many equal elements along x, y and z. They are numbered with x running fastest."""
+    """Makes the mesh of a box with equal elements, which are numbered with x running fastest.
+
+    Not collective.
+
+    Args:
+        counts: The numbers of elements along x, y and z.
+        lower: The corner with the least coordinates.
+        upper: The opposite corner.
+        deform: A function of the arrays x, y and z that returns the new three. It moves every point, within elements
+            too. None moves nothing.
+
+    Returns:
+        The mesh. Its `points` and `hexahedra` are made only if you read them.
+
+    Raises:
+        Error: If a count is not a whole number from 1, or the corners are not finite and in order.
+    """
     if np.shape(counts) != (3,) or not all(isinstance(count, Integral) and int(count) > 0 for count in counts):
         raise InputError(f"A box has three counts of elements, each from 1, not {counts!r}.")
     if (
@@ -171,9 +200,20 @@ def cells_of(numbers: Array) -> Array:
 
 
 def read_mesh(source: Any, *, deform: Map | None = None) -> Mesh:
-    """Reads a mesh from a file that meshio reads, or from a meshio.Mesh.
+    """Reads a mesh of hexahedra with meshio, and ignores its faces and lines.
 
-    Faces and lines are ignored, and other solids refused.
+    Not collective.
+
+    Args:
+        source: The path of a file that meshio reads, or a `meshio.Mesh`.
+        deform: A function of the arrays x, y and z that returns the new three. It moves every point, within elements
+            too. None moves nothing.
+
+    Returns:
+        The mesh.
+
+    Raises:
+        Error: If meshio is missing, the file cannot be read, or its solids are not all hexahedra with eight points.
     """
     name = "The mesh"
     file = None

@@ -13,7 +13,20 @@ MOST_ORDER = 15
 
 
 def gll(order: int) -> tuple[Array, Array, Array]:
-    """The order + 1 rising points on [-1, 1], their weights, and D, which gives a polynomial's derivative there."""
+    """Computes the Gauss-Lobatto-Legendre rule on the interval from -1 to 1.
+
+    Not collective.
+
+    Args:
+        order: The order of the polynomials, from 1 to 15.
+
+    Returns:
+        The `order + 1` rising points, their weights, and the matrix D that takes a polynomial's values there to those
+            of its derivative.
+
+    Raises:
+        Error: If the order is not a whole number in that range.
+    """
     if not isinstance(order, Integral) or not 1 <= int(order) <= MOST_ORDER:
         raise InputError(f"The order must be a whole number from 1 to {MOST_ORDER}, not {order!r}.")
     order = int(order)

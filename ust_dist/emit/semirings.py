@@ -15,15 +15,23 @@ from ust_dist.tensor.types import DType
 
 @dataclass(frozen=True)
 class Semiring:
-    """An addition and a multiplication, as small Python functions of two numbers.
+    """An addition and a multiplication of your own, for the `semiring` of a product.
 
-    `add` must be associative and commutative, with `identity` as its identity, which is also the result of a row
-    without entries. `multiply` gets the entry of A first. For integers, an infinite identity is the type's extreme.
+    Both are small Python functions of two numbers, which the product traces into its kernel, or refuses with `Error`.
+    Making one is not collective.
+
+    Args:
+        add: The addition, which must be associative and commutative.
+        multiply: The multiplication, which gets the tensor's entry first.
+        identity: The identity of `add`. For integers, an infinite one stands for the type's extreme.
     """
 
     add: Callable[[Any, Any], Any]
+    """The function that combines the terms of a row."""
     multiply: Callable[[Any, Any], Any]
+    """The function that makes a term from an entry and an element of the operand."""
     identity: complex
+    """The result of a row without entries."""
 
 
 @dataclass(frozen=True)

@@ -1,1 +1,1 @@
-"""Graph algorithms, written on products and DistArrays as a user's would be. An entry (i, j) is an edge from i to j."""
+"""Graph algorithms, as loops of products that run on the workers. An entry (i, j) is an edge from i to j."""

@@ -25,11 +25,24 @@ from ust_dist.tensor.types import index_type
 def connected_components(
     A: Any, *, directed: bool = True, connection: str = "weak", return_labels: bool = True, distributed: bool = False
 ) -> Any:
-    """The number of components, and the component of each vertex. Collective under MPI.
+    """Finds the connected components of a graph.
 
-    Components are numbered from 0 in the order of their first vertices, as by SciPy, and come in the form of
-    `pagerank`'s result. Without `return_labels`, only the count is returned. Every stored entry is an edge, even an
-    explicit zero. Edges join vertices in both directions: strong components of a directed graph are refused.
+    Collective. Every stored entry is an edge, even an explicit zero, and joins its vertices in both directions.
+
+    Args:
+        A: A DistTensor, or any source of `distribute`, which is then loaded in this process. An entry at (i, j) is an
+            edge from i to j.
+        directed: Whether the edges have directions, as in SciPy. It only decides whether `"strong"` is refused.
+        connection: `"weak"`, or for a graph that is not directed also `"strong"`, which is then the same.
+        return_labels: Whether to return each vertex's component too.
+        distributed: Whether the result stays on the workers as a DistArray. With labels, several MPI ranks need this.
+
+    Returns:
+        The number of components, and with `return_labels` the component of each vertex, in the form of `pagerank`'s
+            result. Components are numbered from 0 in the order of their first vertices, as by SciPy.
+
+    Raises:
+        Error: If A is not square with one set of labels, or strong components of a directed graph are asked for.
     """
     if not isinstance(connection, str) or connection.lower() not in ("weak", "strong"):
         raise InputError(f'connection must be "weak" or "strong", not {connection!r}.')

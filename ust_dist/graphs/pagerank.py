@@ -41,15 +41,29 @@ def pagerank(
     maxiter: int | None = None,
     distributed: bool = False,
 ) -> Any:
-    """The ranks, which add up to 1, once a step changes them by less than `tol` in all. Collective under MPI.
+    """Ranks the vertices of a graph by PageRank.
 
-    They come as a NumPy array, or a Dask Series if the tensor has labels, or as a DistArray if `distributed`.
-    `personalization` weighs where a jump lands, also from a dead end: an array, or by label a dict or Series.
-    A label that the graph does not have is an error. `maxiter` defaults to the iterations that any graph can need at
-    this damping, and at least 1,000.
+    Collective.
 
-    A personalization with columns, as an array or a frame, gives ranks with the same columns. One product serves them
-    all in each step, and each stops where it would alone.
+    Args:
+        A: A DistTensor, or any source of `distribute`, which is then loaded in this process. An entry at (i, j) is an
+            edge from i to j.
+        damping: The probability of following an edge and not jumping, from 0 to 1.
+        personalization: The weights of the vertices on which a jump lands, also from a dead end: an array, or by label
+            a dict, a Series or a frame. Each column gives a ranking of its own. None weighs all alike.
+        weighted: Whether the values weigh the edges. Otherwise each counts as 1.
+        tol: The iteration ends when a step changes the ranks by at most this in all.
+        maxiter: The most steps. None allows as many as any graph can need at this damping, and at least 1,000.
+        distributed: Whether the result stays on the workers as a DistArray. With labels, several MPI ranks need this.
+
+    Returns:
+        The ranks, which add up to 1 in each column. They are a NumPy array, a Dask Series or frame if A has labels, or
+            a DistArray if `distributed`.
+
+    Raises:
+        NotConverged: If the steps run out. Its `solution` has the last ranks.
+        Error: If A is not square with one set of labels, a weight is negative or not finite, or the personalization
+            adds up to 0 or has a label that A lacks.
     """
     if not (isinstance(damping, Real) and 0 <= damping <= 1 and isinstance(tol, Real) and tol >= 0):
         raise InputError(f"damping must be from 0 to 1, and tol not negative, but they are {damping!r} and {tol!r}.")

@@ -28,11 +28,25 @@ from ust_dist.progress_display import shows_progress
 def shortest_paths(
     A: Any, sources: Any, *, directed: bool = True, weighted: bool = True, distributed: bool = False
 ) -> Any:
-    """The distances from a vertex, or a column of them for each of a list. Collective under MPI.
+    """Finds the distances from some vertices of a graph to all others.
 
-    Vertices are named by their labels, if the tensor has any, and the result is as `pagerank`'s. What cannot be reached
-    is at infinity. An explicit zero is an edge, and a negative cycle an error. Each edge of the longest path costs a
-    product. Parallel edges whose weights were summed by default are an error: make the tensor with duplicates="min".
+    Collective. Each edge of the longest path costs a product. An explicit zero is an edge.
+
+    Args:
+        A: A DistTensor, or any source of `distribute`, which is then loaded in this process. An entry at (i, j) is an
+            edge from i to j.
+        sources: A vertex, or a list of them. They are named by their labels if A has any, and otherwise by number.
+        directed: Whether an edge leads only from its row to its column.
+        weighted: Whether the values are the edges' lengths, which may be negative. Otherwise each counts as 1.
+        distributed: Whether the result stays on the workers as a DistArray. With labels, several MPI ranks need this.
+
+    Returns:
+        The distances, in the form of `pagerank`'s result, with a column for each source of a list. What cannot be
+            reached is at infinity.
+
+    Raises:
+        Error: If A is not square with one set of labels, a source is not a vertex, or a negative cycle can be reached.
+            Also if the weights of parallel edges were summed by default: make the tensor with `duplicates="min"`.
     """
     sources = on_host(sources)
     several = isinstance(sources, Iterable) and not isinstance(sources, str | bytes) and getattr(sources, "ndim", 1) > 0

@@ -34,10 +34,20 @@ def check_fields(fields: Any) -> int:
 
 
 class ElementKernel:
-    """The element kernel w = D^T (h1 G) D u on raw arrays, with no sums between elements. It runs in this process.
+    """The kernel `w = Dᵀ (h1 G) D u` on each element's raw arrays, with no sums between elements.
 
-    An element's arrays are indexed [t, s, r]. G is (6, elements, n, n, n), with g11, g22, g33, g12, g13 and g23, and h1
-    a number or (elements, n, n, n). Both are copied, as one array in G's type.
+    It runs in this process. Nothing that it does is collective. An element has n points along each side, and its
+    arrays are indexed `[t, s, r]`. The arguments are NumPy or GPU arrays, and are copied.
+
+    Args:
+        D: The derivative matrix, of the shape `(n, n)` with n from 2 to 16, as from `gll`.
+        h1: The coefficient, as a number or of the shape `(elements, n, n, n)`.
+        G: The geometric factors g11, g22, g33, g12, g13 and g23, of the shape `(6, elements, n, n, n)`. Their type,
+            float32 or float64, is the kernel's.
+        device: The device, as in `distribute`.
+
+    Raises:
+        Error: If the shapes or types do not fit, or the device is absent.
     """
 
     def __init__(self, D: Any, h1: Any, G: Any, *, device: str = "auto") -> None:
@@ -63,7 +73,18 @@ class ElementKernel:
         self._plans: dict[tuple[DType, int], Plan] = {}
 
     def __call__(self, u: Any, out: Any = None) -> Any:
-        """u is (elements, n, n, n), or that with a last dimension of fields. The result is of the same kind."""
+        """Applies the kernel to each element.
+
+        Args:
+            u: A real NumPy or GPU array of the shape `(elements, n, n, n)`, or that with a last dimension of fields.
+            out: An array of the result's kind, shape and type, which is overwritten. None makes a new one.
+
+        Returns:
+            w, of the same kind and shape as `u`, or `out` if that is given.
+
+        Raises:
+            Error: If `u` or `out` does not fit.
+        """
         with self._worker.device.borrowing(*filter(is_gpu_array, (u, out))):
             found = self._apply(u, out)
         return found if out is None else out
@@ -79,10 +100,8 @@ class ElementKernel:
         source = to_device(device, u, dtype)
         if out is not None:
             out = device.adopt_for_writing(out) if is_gpu_array(out) else out
-            if is_gpu_array(out) != on_gpu or (getattr(out, "shape", None), getattr(out, "dtype", None)) != (
-                u.shape,
-                dtype,
-            ):
+            shape_and_type = getattr(out, "shape", None), getattr(out, "dtype", None)
+            if is_gpu_array(out) != on_gpu or shape_and_type != (u.shape, dtype):
                 raise InputError(f"out must be an array of the same kind as u, {dtype} of the shape {u.shape}.")
             if not (on_gpu or out.flags.writeable):
                 raise InputError("out is read-only.")
@@ -93,9 +112,11 @@ class ElementKernel:
             plan.set("w", device.address(w))
             plan()
         found = w if on_gpu else device.download(w)
-        if out is not None and found is not out and on_gpu:
+        if out is None or found is out:
+            return found
+        if on_gpu:
             device.assign(out, found)
-        elif out is not None and found is not out:
+        else:
             out[...] = found
         return found
 
@@ -113,6 +134,18 @@ class ElementKernel:
         return self._plans[dtype, columns]
 
     def tune(self, fields: int = 1) -> list[dict[str, Any]]:
-        """As `Helmholtz.tune`."""
+        """Checks and times each variant of the kernel, and records the fastest for this kind of hardware.
+
+        Args:
+            fields: The number of fields to tune for, 1 or 3.
+
+        Returns:
+            A dict for each kernel, with its name as `kernel`, the winner as `variant`, and each variant's time in
+                `seconds`. That time is None for a variant that has failed.
+
+        Raises:
+            Error: If `fields` is another number, or no variant gives the right result.
+        """
         self._plans.clear()
-        return tuning.tune(self._worker, [self._group] * bool(self._group.count), check_fields(fields))
+        groups = [self._group] if self._group.count else []
+        return tuning.tune(self._worker, groups, check_fields(fields))

@@ -38,10 +38,13 @@ Arguments = TypeVarTuple("Arguments")
 
 
 class Helmholtz(MatrixFree):
-    """The Helmholtz operator on spectral elements, as `helmholtz` makes it. Under MPI, all that it does is collective.
+    """The Helmholtz operator on spectral elements.
 
-    Its vectors have a row for each node, boundary included. A function takes the arrays x, y and z, and gives an array,
-    or a tuple of three for three fields.
+    It is made by `helmholtz`, and not by calling the class. A `with` block closes it at its end, after which its calls
+    raise `Error`. `H @ u` is `H.matmul(u)`, and is collective. Its properties are not.
+
+    Its vectors have a row for each node, boundary included. A function that is given to it takes the arrays x, y and z,
+    and returns an array, or a tuple of three for three fields.
     """
 
     def __init__(self, engine: Engine, operator: ElementOperator, empty: Matrix, inputs: tuple[Path, ...]) -> None:
@@ -52,6 +55,7 @@ class Helmholtz(MatrixFree):
 
     @property
     def H(self) -> Self:
+        """The adjoint, which is the operator itself."""
         return self
 
     def _local_operator(self) -> ElementOperator:
@@ -83,23 +87,73 @@ class Helmholtz(MatrixFree):
         return operands.to_distarray(self._view, given, 0, what)._vector if is_array else given
 
     def interpolate(self, function: Any) -> DistArray:
-        """Its values at the nodes."""
+        """Evaluates a function at the nodes.
+
+        Collective.
+
+        Args:
+            function: A function of x, y and z, a number, or values at the nodes.
+
+        Returns:
+            An array with a row for each node, and a column for each field if there are several.
+
+        Raises:
+            Error: If the values do not fit the nodes.
+        """
         return self._array(ranks.interpolate, self._field(function, "The array"))
 
     def rhs(self, source: Any, boundary: Any = 0) -> DistArray:
-        """For H u = source, with u = boundary where it is given. Each is a function, a number, or nodal values."""
+        """Makes the right-hand side of the problem with a source and boundary values.
+
+        Collective.
+
+        Args:
+            source: The f of `-div(h1 grad u) + h2 u = f`, as a function, a number, or values at the nodes.
+            boundary: u on the Dirichlet faces, in the same forms.
+
+        Returns:
+            The b for `solve`, with a row for each node.
+
+        Raises:
+            Error: If the values do not fit the nodes or each other, or `boundary` is given without Dirichlet faces.
+        """
         return self._array(ranks.rhs, self._field(source, "The source"), self._field(boundary, "boundary"))
 
     def coordinates(self) -> DistArray:
-        """Of the nodes, with the columns x, y and z. Their order does not depend on the workers or shards."""
+        """Gives the positions of the nodes, whose order does not depend on the workers or shards.
+
+        Collective.
+
+        Returns:
+            An array with a row for each node, and the columns x, y and z.
+        """
         return self._array(ranks.coordinates)
 
     def mass(self) -> DistArray:
-        """The nodes' weights, so that `H.mass() @ u` is the integral of u."""
+        """Gives the quadrature weights of the nodes, so that `H.mass() @ u` is the integral of u.
+
+        Collective.
+
+        Returns:
+            A vector with a row for each node.
+        """
         return self._array(ranks.mass)
 
     def assemble(self, store: str | os.PathLike[str] | None = None, *, overwrite: bool = False) -> DistTensor:
-        """The same operator as a sparse tensor on the same workers, which is also written to any `store`."""
+        """Assembles the operator as a sparse matrix.
+
+        Collective.
+
+        Args:
+            store: A path at which the matrix is also written as a store. None writes nothing.
+            overwrite: Whether an earlier store at that path may be replaced.
+
+        Returns:
+            The matrix, on the same workers.
+
+        Raises:
+            Error: If something is in the way at that path, or the store cannot be written.
+        """
         engine = self._view.handle.engine
         path = None if store is None else Path(store).absolute()
         if path:
@@ -108,7 +162,19 @@ class Helmholtz(MatrixFree):
         return DistTensor(TensorView(TensorHandle(engine.current(), matrix)))
 
     def export(self, path: str | os.PathLike[str], /, u: Any = None, *, overwrite: bool = False, **fields: Any) -> None:
-        """For ParaView: one .vtu file, or a .pvtu with a piece from each worker. Each keyword names a field."""
+        """Writes the mesh and some fields for ParaView.
+
+        Collective.
+
+        Args:
+            path: A `.vtu` file, which one worker gathers, or a `.pvtu` file with a piece from each worker.
+            u: Values at the nodes, for a field named `u`. None leaves that out.
+            overwrite: Whether an earlier file may be replaced.
+            **fields: Further values at the nodes, each named by its keyword.
+
+        Raises:
+            Error: If the path has another ending, is taken or is the mesh's file, or a field does not fit the nodes.
+        """
         paraview.check_name(Path(path))
         fields = fields if u is None else {"u": u} | fields
         if "" in fields:
@@ -126,11 +192,27 @@ class Helmholtz(MatrixFree):
         self._run(ranks.export, replace(output, path=output.path.absolute()), vectors)
 
     def tune(self, fields: int = 1) -> list[dict[str, Any]]:
-        """Check and time each variant of its kernels, and record the fastest for this kind of hardware."""
+        """Checks and times each variant of the kernels, and records the fastest for this kind of hardware.
+
+        Collective.
+
+        Args:
+            fields: The number of fields to tune for, 1 or 3.
+
+        Returns:
+            A dict for each kernel, with its name as `kernel`, the winner as `variant`, and each variant's time in
+                `seconds`. That time is None for a variant that has failed.
+
+        Raises:
+            Error: If `fields` is another number, or no variant gives the right result.
+        """
         return self._run(ranks.tune, self._view.handle.matrix, check_fields(fields))
 
     def close(self) -> None:
-        """Free the elements. DistArrays stay usable."""
+        """Frees the elements.
+
+        Not collective. DistArrays stay usable, and closing again does nothing.
+        """
         self._operator = None
         self._view.handle.close()
 
@@ -167,11 +249,29 @@ def helmholtz(
     device: str = "auto",
     checked: bool = False,
 ) -> Helmholtz:
-    """The weak form of -div(h1 grad u) + h2 u, with polynomials of this order in each element. Collective under MPI.
+    """Makes the weak form of `-div(h1 grad u) + h2 u` on spectral elements, without a matrix.
 
-    A coefficient is a number, a function of x, y and z, or an array with a value for each element. `dirichlet` says on
-    which boundary faces u is given: all, none, or those whose centre passes a test of x, y and z. The others have no
-    flux.
+    Collective.
+
+    Args:
+        mesh: The mesh, from `box`, `read_mesh` or `Mesh`.
+        order: The order of the polynomials in each element, from 1 to 15.
+        h1: The coefficient of diffusion: a number, a function of x, y and z, or an array with a value for each element.
+        h2: The coefficient of the mass term, in the same forms.
+        dirichlet: The boundary faces on which u is given: True for all, False for none, or a test of the x, y and z of
+            their centres. The others have no flux.
+        dtype: float32 or float64.
+        shards: The number of shards. None gives one for each worker.
+        engine: The workers: an mpi4py communicator or a `distributed.Client`. None means this process.
+        device: `"cpu"`, `"cuda"`, `"hip"`, a numbered GPU such as `"cuda:1"`, or `"auto"` for a GPU if there is one.
+        checked: Whether the kernels check every array access.
+
+    Returns:
+        The operator on the workers.
+
+    Raises:
+        Error: If an element is inverted, the mesh does not conform, a coefficient is not real and finite, or the device
+            is absent.
     """
     if not isinstance(mesh, Mesh):
         raise InputError(f"The mesh comes from box, read_mesh or Mesh, and is no {type(mesh).__name__}.")
