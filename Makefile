@@ -74,9 +74,10 @@ $(VENV)/petsc/.ready: pyproject.toml | $(VENV)/bin/pip
 	$(VENV)/petsc/bin/python -m pip install --disable-pip-version-check --quiet --editable . pytest pytest-timeout
 	@touch $@
 
+# The variable turns off the theme's advertisement of its successor.
 docs: $(VENV)/.with-test $(VENV)/.with-docs launcher
 	$(VENV)/bin/python -m pytest -n auto --maxprocesses 4 --dist worksteal -m manual tests/manual $(ARGS)
-	$(VENV)/bin/mkdocs build
+	NO_MKDOCS_2_WARNING=1 $(VENV)/bin/mkdocs build
 
 # mypy reads the types of the optional libraries, which the test extra brings.
 lint: $(VENV)/.with-lint $(VENV)/.with-test

@@ -19,6 +19,9 @@ theme:
     - navigation.footer
     - navigation.sections
 
+extra_css:
+  - wide.css
+
 markdown_extensions:
   - pymdownx.highlight
   - pymdownx.superfences

@@ -281,7 +281,10 @@ def helmholtz(
     equation = Equation(mesh, int(order), *coefficients, dirichlet, float_type(dtype))
     workers = open_engine(engine)
     settings = WorkerSettings(device, checked=checked)
-    operator, empty, checksum = workers.run(ranks.build, workers.comm, equation, shards, settings)
-    workers.keep_recipe(empty, ranks.rebuild_empty, workers.comm, empty.info.cut.bounds[0], equation.dtype, settings)
-    workers.keep_recipe(operator, ranks.rebuild, empty, equation, checksum)
+    operator, empty = workers.run(ranks.build, workers.comm, equation, shards, settings)
+    if workers.is_remote:
+        bounds = empty.info.cut.bounds[0]
+        checksum = workers.run(ranks.operator_checksum, operator)
+        workers.keep_recipe(empty, ranks.rebuild_empty, workers.comm, bounds, equation.dtype, settings)
+        workers.keep_recipe(operator, ranks.rebuild, empty, equation, checksum)
     return Helmholtz(workers, operator, empty, files_among(mesh._file))

@@ -37,13 +37,13 @@ _NOT_REPEATABLE = "cannot be rebuilt on other workers, since one of its function
 
 def build(
     comm: Comm, equation: Equation, shards: int | None, settings: WorkerSettings
-) -> tuple[ElementOperator, Matrix, int]:
-    """The operator, a tensor without entries that is divided alike, and the operator's checksum."""
+) -> tuple[ElementOperator, Matrix]:
+    """The operator, and a tensor without entries that is divided alike."""
     comm.record_call(f"helmholtz({equation}, shards={shards}, {settings})")
     with timing.section(timing.LOADING, calls=1):
         operator = ElementOperator(Worker.open(comm, settings), equation, shards or comm.size)
         empty = Matrix(Forms(LocalShards.empty(operator.worker, operator.layouts[0], operator.dtype)))
-        return operator, empty, operator_checksum(operator)
+        return operator, empty
 
 
 def rebuild_empty(comm: Comm, bounds: tuple[int, ...], dtype: DType, settings: WorkerSettings) -> Matrix:
