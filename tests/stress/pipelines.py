@@ -67,20 +67,26 @@ class Pipeline:
             precond=pick(rng, ["auto", *PRECONDITIONERS]) if task == "eigsh" else task,
         )
 
+    @property
+    def is_large(self):
+        """Multigrid has a coarse level only for a matrix of over 400 rows."""
+        return self.precond == "amg" or self.seed >= len(TASKS)
+
     def first_matrix(self):
-        """A matrix whose rows are shuffled, and the numbers of those that can be left out without making it singular."""
+        """A matrix whose rows are shuffled, and the rows that can be left out without making it singular."""
         if self.task == "schur":
-            matrix, is_pressure = staggered(6)
+            matrix, is_pressure = staggered(15 if self.is_large else 6)
             return matrix, np.flatnonzero(is_pressure)[::5]
-        order = np.random.default_rng(self.seed).permutation(120)
-        matrix = sp.csr_array(laplacian(12, 10) + sp.eye_array(120) / 2)
+        matrix = laplacian(24, 20) if self.is_large else laplacian(12, 10)
+        matrix = sp.csr_array(matrix + sp.eye_array(matrix.shape[0]) / 2)
+        order = np.random.default_rng(self.seed).permutation(matrix.shape[0])
         return matrix[order][:, order], order[:9]
 
     def labels(self, numbers):
         """They sort as the numbers do."""
         if self.id_columns == 1:
             return pd.Index([f"v{number:03}" for number in numbers])
-        return pd.MultiIndex.from_tuples([(f"site {number // 50}", number % 50) for number in map(int, numbers)])
+        return pd.MultiIndex.from_tuples([(f"site {number // 50:02}", number % 50) for number in map(int, numbers)])
 
     def weights(self, numbers):
         """Under `narrow` they have so few bits that float32 holds every result."""

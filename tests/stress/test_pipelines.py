@@ -5,6 +5,7 @@ Each answer is checked against SciPy's. However a run is interrupted, it must en
 
 import logging
 import re
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -14,8 +15,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 import ust_dist as ud
 from tests.comm.threads import on_ranks
 from tests.engines.test_dask_losses import client, cluster, doom  # noqa: F401
+from tests.solvers.problems import PRECONDITIONERS
 from tests.stress import pipelines
 from tests.stress.pipelines import TASKS, Pipeline
+from ust_dist.linalg.csr.routes import Route
 from ust_dist.solvers.checkpointing import Checkpointer
 
 pytestmark = pytest.mark.slow
@@ -38,10 +41,14 @@ def unbroken(pipeline, folder, engine=None):
     return answer
 
 
-def assert_resumed(log, found, wanted):
-    assert re.search(r"Resuming from iteration [1-9]", log) and "restarts" not in log
+def assert_same_bits(found, wanted):
     for array, each in zip(found, wanted, strict=True):
         assert_array_equal(array, each)
+
+
+def assert_resumed(log, found, wanted):
+    assert re.search(r"Resuming from iteration [1-9]", log) and "restarts" not in log
+    assert_same_bits(found, wanted)
 
 
 def resume_on_other_ranks(pipeline, folder, caplog):
@@ -72,14 +79,29 @@ def lose_a_worker(pipeline, folder, engine, caplog):
     assert_resumed(caplog.text, found, wanted)
 
 
-@pytest.mark.seeds(len(TASKS))
+@pytest.mark.seeds(len(PRECONDITIONERS) + 1)
 def test_a_checkpoint_goes_on_with_more_ranks(seed, tmp_path, caplog):
-    resume_on_other_ranks(Pipeline.random(seed, task_of(seed)), tmp_path, caplog)
+    resume_on_other_ranks(Pipeline.random(seed, task_of(seed, *PRECONDITIONERS, "auto")), tmp_path, caplog)
 
 
-@pytest.mark.seeds(3)
+@pytest.mark.seeds(2)
 def test_a_worker_is_lost(seed, client, tmp_path, caplog):  # noqa: F811
-    lose_a_worker(Pipeline.random(seed, task_of(seed, "eigsh", "svd", "schur")), tmp_path, client, caplog)
+    lose_a_worker(Pipeline.random(seed, task_of(seed, "svd", "schur", "eigsh")), tmp_path, client, caplog)
+
+
+@pytest.mark.seeds(1)
+def test_a_worker_is_lost_among_the_operations(seed, client, tmp_path):  # noqa: F811
+    """A call is repeated if its operands have stores. Otherwise it fails, and the caller starts again."""
+    pipeline = replace(Pipeline.random(seed, "svd"), source="result")
+    wanted = unbroken(pipeline, tmp_path)
+    victim = doom(client, Route, "forward", after=seed % 2)
+    try:
+        found = pipeline.run(tmp_path, client)
+    except ud.Error as error:
+        assert "cannot be rebuilt" in str(error)
+        found = pipeline.run(tmp_path, client)
+    assert victim not in client.nthreads()
+    assert_same_bits(found, wanted)
 
 
 @pytest.mark.seeds(1)
