@@ -13,6 +13,7 @@ from ust_dist.cli.sample_product import ProductListing
 from ust_dist.devices import cpu
 from ust_dist.devices.compiler import cpu_identity
 from ust_dist.emit.product import Operation
+from ust_dist.linalg import scheduling
 
 pytestmark = pytest.mark.optimised
 
@@ -46,6 +47,26 @@ def test_the_width_changes_no_bit(monkeypatch, format, distinct, dtype, columns)
     cpu._entry_point.cache_clear()
     assert_allclose(found[0], matrix @ x, atol=100 * np.finfo(dtype).eps)
     assert_array_equal(found[1:], [found[0]] * len(NARROWER))
+
+
+@pytest.mark.parametrize(
+    ("format", "dtype", "columns"), [("sell(8,16)", "f8", 40), ("dia_i", "f8", 8), ("csr", "f4", 16), ("csr", "c16", 4)]
+)
+def test_a_result_that_is_written_past_the_cache_is_the_same(monkeypatch, format, dtype, columns):
+    matrix = band(1000, dtype)
+    x = np.random.default_rng(1).standard_normal((203, columns)).astype(dtype)
+    x[100, 1] = np.inf  # which padding must not spread
+    wanted = ud.Tensor.from_scipy(matrix, format) @ x
+    monkeypatch.setattr(scheduling, "_STREAMED_BYTES", 0)
+    t = ud.Tensor.from_scipy(matrix, format)
+    operation = Operation(np.dtype(dtype), many_columns=True)
+    assert "-streamed" in ProductListing(t._storage, operation, columns, "c").programs(None)[0].source
+    memory = np.empty(wanted.size + 16, dtype)
+    for start in range(16):  # every alignment of the result
+        out = memory[start : start + wanted.size].reshape(wanted.shape)
+        out[:] = np.nan
+        assert_array_equal(t.matmul(x, out=out), wanted)
+    assert_allclose(wanted[:, 0], matrix @ x[:, 0], atol=100 * np.finfo(dtype).eps)
 
 
 @pytest.mark.parametrize(("format", "distinct", "dtype", "columns"), CASES)

@@ -244,6 +244,8 @@ def find_eigenpairs(A: Operator, M: Any, precond: Any, given: GivenHints, settin
 def _divided_like(A: Operator, M: Any, stack: ExitStack) -> DistOperator:
     """M on A's workers and with A's cut. The `stack` closes the tensors that are made for that."""
     handle = A._view.handle
+    if isinstance(M, np.ndarray) and M.shape == A.shape[:1] and A._view.labels:
+        M = A.scatter(M)  # which gives it the labels
     if isinstance(M, DistArray):
         M = stack.enter_context(diag(M))
     elif isinstance(M, np.ndarray) and M.ndim == 1:

@@ -49,6 +49,11 @@ C = Dialect(
     prefetch="__builtin_prefetch((const char*){buffer} + ({index}) * sizeof *{buffer});",
     helpers={
         "lowest_bit": "static inline int64 lowest_bit(uint64 word) { return __builtin_ctzll(word); }",
+        "finish_streaming": "static inline void finish_streaming(void) {\n"
+        "#ifdef __AVX__\n"
+        "    __builtin_ia32_sfence();\n"
+        "#endif\n"
+        "}",
         "thread_number": "#ifdef _OPENMP\n"
         "int omp_get_thread_num(void);\n"
         "#define thread_number() omp_get_thread_num()\n"

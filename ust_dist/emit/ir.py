@@ -168,7 +168,7 @@ class Shuffle(Expr):
 
 @dataclass(frozen=True)
 class Buffer:
-    """An array. A streamed one is read once per launch, so it should not displace others from the cache."""
+    """An array. A streamed one is read or written once per launch, so it should not displace others from the cache."""
 
     name: str
     dtype: DType
@@ -248,6 +248,11 @@ class Barrier:
 
 
 @dataclass(frozen=True)
+class Fence:
+    """A wait until other CPU threads can see this thread's stores to streamed buffers."""
+
+
+@dataclass(frozen=True)
 class Comment:
     """A comment in the generated source."""
 
@@ -303,7 +308,9 @@ class While:
     body: tuple[Statement, ...]
 
 
-Statement = Declare | Allocate | Assign | Atomic | Prefetch | MatrixCore | Barrier | Comment | Phase | Loop | If | While
+Statement = (
+    Declare | Allocate | Assign | Atomic | Prefetch | MatrixCore | Barrier | Fence | Comment | Phase | Loop | If | While
+)
 
 
 @dataclass(frozen=True, eq=False)

@@ -111,6 +111,16 @@ _UNLESS_NAN = (
     "    const __typeof__(a == a) ordered = a == a;\n"
     "    return ($V)((ordered & (__typeof__(ordered))then) | (~ordered & (__typeof__(ordered))otherwise));\n}"
 )
+_STREAM = (
+    "static inline void $V_stream($T* to, $V value) {  // stores past the cache, without reading the line first\n"
+    "#ifdef __AVX__\n"
+    "    if ((uint64)to % sizeof value == 0) {\n"
+    '        __asm__("vmovntps %1, %0" : "=m"(*($V*)to) : "v"(value));\n'
+    "        return;\n"
+    "    }\n"
+    "#endif\n"
+    "    *($V*)to = value;\n}"
+)
 _CORRECTED = (
     "static inline $V $V_corrected($V a, const int8* corrections) {\n"
     "    __typeof__(a == a) steps;\n"
@@ -202,6 +212,7 @@ def _vectors() -> Iterator[tuple[str, str]]:
             name = f"{part}_x{count}"
             yield name, _fill_template(_VECTOR, T=part, V=name, SIZE=size, BYTES=count * size)
             yield f"{name}_unless_nan", _fill_template(_UNLESS_NAN, V=name)
+            yield f"{name}_stream", _fill_template(_STREAM, T=part, V=name)
             # The compiler would widen the bytes one by one. AVX2 has an instruction for vectors of 16 and 32 bytes.
             widens = {8: "0", 16: "1", 32: "VECTOR_BYTES >= 32", 64: "VECTOR_BYTES == 32"}[count * size]
             suffix = ("q" if part == "double" else "d") + ("128" if count * size == 16 else "256")

@@ -129,6 +129,8 @@ class _Printer:
                 yield f"{type_name(acc.dtype)}_matrix_core({acc.name}, {self.text(left)}, {self.text(right)});"
             case ir.Barrier():
                 yield "__syncthreads();"
+            case ir.Fence():
+                yield "finish_streaming();"
             case ir.Comment(text):
                 yield f"// {text}"
             case ir.If(condition, then, otherwise):

@@ -60,8 +60,12 @@ class Tasks(CpuSchedule):
     """The rows of a slice are summed one after another, so that the sums of many columns stay in registers."""
     paired: bool = False
     """Two distant rows of blocks are summed in step, since a core reads two streams faster than one."""
+    streamed: bool = False
+    """For many columns: Y is written past the cache, which is left to X, and long rows of X are prefetched."""
 
     def applies(self, product: Product) -> bool:
+        if self.streamed and not product.operation.many_columns:
+            return False
         if self.paired and not (product.gathers_blocks and not product.operation.many_columns):
             return False
         if self.by_row and not (product.operation.many_columns and product.has_slices):
@@ -156,6 +160,7 @@ def _candidates(many: bool, warp: int | None) -> Iterator[Schedule]:
             yield from (Tasks(columns, 256, rows) for rows in ((2, 4) if many else (8, 16, 32, 64)))
         if many:
             yield from (Tasks(columns, 256, by_row=True) for columns in (16, 32))
+            yield from (Tasks(8, 256, streamed=True), Tasks(32, 256, by_row=True, streamed=True))
         else:
             yield from (Tasks(1, prefetch, rows) for prefetch in (128, 512, 1024) for rows in (1, 16))
             yield from (Tasks(1, prefetch, paired=True) for prefetch in (0, 256))

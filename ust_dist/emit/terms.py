@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import reduce
 
 from ust_dist.emit import ir
@@ -114,16 +115,17 @@ class Terms:
     def add_lanes(self, total: Load, width: int) -> None:
         self.b.sum_over_lanes(total, width, self.add)
 
-    def store(self, write: Callable[[StoreFunction], None], unless_nan: bool = False) -> None:
+    def store(self, write: Callable[[StoreFunction], None], unless_nan: bool = False, streamed: bool = False) -> None:
         """Run `write` with a function that finishes one element of y. Where beta is 0, y is never read.
 
         With `unless_nan`, an element whose sum is NaN keeps the old value that beta needs, to be finished later.
+        With `streamed`, a y that is not read is written past the cache.
         """
         b = self.b
         beta = self.b.scalar("beta", self.dtype)
 
         def overwrite(target: Load, total: Expr) -> None:
-            b.assign(target, self.scale(total))
+            b.assign(replace(target, buffer=replace(target.buffer, streamed=streamed)), self.scale(total))
 
         def fold(target: Load, total: Expr) -> None:
             new = self.algebra.add(target, total) if self.algebra else self.scale(total) + beta * target

@@ -59,6 +59,7 @@ class _VectorPrinter:
         self.dtype = dtype
         self.text = text
         self.vector = f"{type_name(dtype)}_x{lanes}"
+        self.fills_lines = lanes * dtype.itemsize == _WIDEST_BYTES
         self.rising = {variable}
         self.vectors = set[ir.Var]()
         self.in_lane: dict[ir.Var, ir.Expr] = {variable: variable + _LANE}
@@ -78,6 +79,8 @@ class _VectorPrinter:
             case ir.Declare(variable, value, True) if variable.dtype == self.dtype:
                 line = f"const {self.vector} {variable.name} = {self.value(value).name};"
                 self.vectors.add(variable)
+            case ir.Assign(ir.Load() as target, value) if self.streams(target) and self.varies(value):
+                line = f"{self.vector}_stream(&{self.text(target)}, {self.value(value).name});"
             case ir.Assign(ir.Load() as target, value) if self.rises(target.index):
                 adds = isinstance(value, ir.Binary) and value.operator == "+" and value.left == target
                 value = value.right if isinstance(value, ir.Binary) and adds else value
@@ -88,6 +91,10 @@ class _VectorPrinter:
         yield from self.gathers
         self.gathers.clear()
         yield line
+
+    def streams(self, target: ir.Load) -> bool:
+        """Whether a store goes past the cache. That pays only if it fills whole cache lines."""
+        return target.buffer.streamed and self.fills_lines and self.rises(target.index)
 
     def varies(self, expr: ir.Expr) -> bool:
         return ir.substitute(expr, dict.fromkeys([*self.in_lane, *self.vectors], _LANE)) != expr

@@ -163,7 +163,7 @@ class BlockKernels:
         storage = self.storage
         arguments: dict[str, Array | int] = dict(zip(extent_names(len(storage.shape)), storage.shape, strict=True))
         arguments |= {"columns": columns, "first_column": span.start, "last_column": span.stop}
-        arguments |= {"distinct": len(storage.arrays["values"]), "reach": storage.reach}
+        arguments |= {"distinct": len(storage.arrays["values"]), "reach": storage.reach, "slots": storage.slots}
         arguments |= division.arguments
         if isinstance(schedule, CpuSchedule):
             arguments["nonfinite"] = np.zeros(max(SCAN_PARTS, division.tasks[0]), INDEX)

@@ -1,5 +1,8 @@
 """The default schedule of a product, from the device and the row lengths. No clock is involved."""
 
+import math
+from dataclasses import replace
+
 import numpy as np
 
 from ust_dist.emit.product import Nest, Product
@@ -9,6 +12,7 @@ from ust_dist.tensor.storage import Storage
 
 _REGISTER_COLUMNS = 16
 _LONG_ROW = 64
+_CACHE_LINE = 64
 _CACHED_BYTES = 1 << 20
 _STREAMED_BYTES = 1 << 25
 _RESIDENT_THREADS = 1 << 17
@@ -22,9 +26,25 @@ def _power_of_two(value: float, most: int) -> int:
 
 def cpu_schedule(product: Product, storage: Storage, columns: int) -> Schedule:
     prefetch = 256 if storage.nbytes > _CACHED_BYTES else 0
-    together = min(columns, _REGISTER_COLUMNS)
     if not product.gathering:
-        return Colours(together, prefetch)
+        return Colours(min(columns, _REGISTER_COLUMNS), prefetch)
+    schedule = _gathering_schedule(product, storage, columns, prefetch)
+    return replace(schedule, streamed=_gains_from_streaming(product, storage, columns))
+
+
+def _gains_from_streaming(product: Product, storage: Storage, columns: int) -> bool:
+    """Whether the result is larger than the cache, and its rows are whole cache lines.
+
+    A row of blocks stores too much at once, and would wait for the memory.
+    """
+    row_bytes = columns * product.operation.dtype.itemsize
+    rows = math.prod(storage.shape[dimension] for dimension in product.output)
+    return row_bytes % _CACHE_LINE == 0 and rows * row_bytes > _STREAMED_BYTES and not product.gathers_blocks
+
+
+def _gathering_schedule(product: Product, storage: Storage, columns: int, prefetch: int) -> Tasks:
+    assert product.gathering
+    together = min(columns, _REGISTER_COLUMNS)
     if product.gathers_blocks and not product.operation.many_columns and storage.nbytes > _STREAMED_BYTES:
         return Tasks(1, prefetch, paired=True)
     if product.has_slices and columns >= _REGISTER_COLUMNS:

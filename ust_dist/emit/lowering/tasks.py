@@ -17,6 +17,8 @@ from ust_dist.emit.terms import StoreFunction, Terms
 from ust_dist.emit.walk import LevelPlace, LoopStyle, Walk
 
 _BAND_AHEAD = 256
+_SLOTS_AHEAD = 128
+_LEAST_PREFETCHED_LINES = 4
 
 
 @contextmanager
@@ -81,12 +83,12 @@ def gather(product: Product, schedule: Tasks) -> ir.Kernel:
     def finish_tile(rows: LevelPlace, acc: ir.Buffer, column: Expr, guarded: bool) -> None:
         if detector:
             detector.add(acc)
-        _store_tile(terms, rows, acc, dot, column, columns, guarded)
+        _store_tile(terms, rows, acc, dot, column, schedule, guarded)
 
     def sum_item(item: Expr, guarded: bool) -> None:
         def sum_tile(rows: LevelPlace) -> None:
             if banded and schedule.prefetch:
-                _prefetch_band(terms, item * nest.tile_size, nest.tile_size, column, columns)
+                _prefetch_band(terms, item * nest.tile_size, nest.tile_size, column, schedule)
             acc = terms.sums(nest.tile_size * columns, "lanes")
             sum_half(terms, rows, acc, column, guarded)
             for mirror in halves[1:]:
@@ -97,7 +99,7 @@ def gather(product: Product, schedule: Tasks) -> ir.Kernel:
         def sum_rows(rows: LevelPlace) -> None:
             with b.loop("within", 0, nest.tile_size) as within:
                 if banded and schedule.prefetch:
-                    _prefetch_band(terms, item * nest.tile_size + within, 1, column, columns)
+                    _prefetch_band(terms, item * nest.tile_size + within, 1, column, schedule)
                 _sum_row(terms, walk.in_tile(rows, within), column, schedule, detector, guarded)
 
         outer = walk.enter(item)
@@ -119,6 +121,8 @@ def gather(product: Product, schedule: Tasks) -> ir.Kernel:
                 sum_item(item, guarded=True)
         if detector:
             detector.note(task)
+        if schedule.streamed:
+            b.emit(ir.Fence())
     if terms.has_hidden_padding:
         _mend(b, product, schedule)
     return b.finish("product", *product.description(schedule))
@@ -132,6 +136,8 @@ def _sum_row(
     walk = terms.walk
 
     def visit(place: LevelPlace) -> None:
+        if schedule.streamed:
+            _prefetch_operand(terms, place, column, schedule.columns)
         with terms.of(place) as term, b.loop("k", 0, schedule.columns, role="lanes") as k:
             terms.add(acc[k], term(column + k))
 
@@ -146,7 +152,7 @@ def _sum_row(
         if detector:
             detector.add(acc)
         start = terms.output(row)
-        terms.store(write, unless_nan=terms.has_hidden_padding)
+        terms.store(write, unless_nan=terms.has_hidden_padding, streamed=schedule.streamed)
 
 
 def _along_band(
@@ -190,23 +196,40 @@ def _mend(b: Builder, product: Product, schedule: Tasks) -> None:
             walk.descend(outer, mend, LoopStyle(until=walk.nest.owned))
 
 
-def _prefetch_band(terms: Terms, first: Expr, rows: int, column: Expr, columns: int) -> None:
+def _prefetch_band(terms: Terms, first: Expr, rows: int, column: Expr, schedule: Tasks) -> None:
     """Emits prefetches of x and y ahead of some rows.
 
     The leading edge of a band meets new elements of x in an order that the hardware does not foresee.
     """
+    columns = schedule.columns
     line = 64 // terms.dtype.itemsize
     ahead = max(16, _BAND_AHEAD // columns)
     reach = terms.b.scalar("reach")
     for row in range(ahead, ahead + rows, max(1, line // columns)):
         for offset in range(0, columns, line):
             terms.b.emit(ir.Prefetch(terms.x[(first + reach + row) * terms.width + column + offset]))
-            terms.b.emit(ir.Prefetch(terms.y[(first + row) * terms.width + column + offset]))
+            if not schedule.streamed:
+                terms.b.emit(ir.Prefetch(terms.y[(first + row) * terms.width + column + offset]))
+
+
+def _prefetch_operand(terms: Terms, place: LevelPlace, column: Expr, columns: int) -> None:
+    """Emits prefetches of the row of X that a later slot needs. They pay only for long rows that lie in no band."""
+    b = terms.b
+    product = terms.walk.product
+    lines = range(0, columns, 64 // terms.dtype.itemsize)
+    if len(lines) < _LEAST_PREFETCHED_LINES or len(product.source) > 1 or product.structure.distances is not None:
+        return
+    slot = ir.minimum(place.position + _SLOTS_AHEAD, b.scalar("slots") - 1)
+    if (row := terms.walk.later_coordinate(place, product.source[0], slot)) is not None:
+        first = b.index("ahead", row * terms.width + column)
+        for offset in lines:
+            b.emit(ir.Prefetch(terms.x[first + offset]))
 
 
 def _store_tile(
-    terms: Terms, rows: LevelPlace, acc: ir.Buffer, dot: ir.Buffer | None, column: Expr, columns: int, guarded: bool
+    terms: Terms, rows: LevelPlace, acc: ir.Buffer, dot: ir.Buffer | None, column: Expr, schedule: Tasks, guarded: bool
 ) -> None:
+    columns = schedule.columns
     b = terms.b
     walk = terms.walk
     size = terms.walk.nest.tile_size
@@ -223,7 +246,7 @@ def _store_tile(
             with each_row() as (within, start), b.loop("k", 0, columns, role="lanes") as k:
                 finish(terms.y[start + column + k], acc[within * columns + k])
 
-        terms.store(write, unless_nan=terms.has_hidden_padding)
+        terms.store(write, unless_nan=terms.has_hidden_padding, streamed=schedule.streamed)
         if dot:
             with each_row() as (within, start):
                 b.add(dot[within], steps.dot(b.array("w", terms.dtype)[start], acc[within]).term)
