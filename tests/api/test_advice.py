@@ -171,6 +171,9 @@ def test_a_diagonal_is_set_by_the_sum_that_is_recommended():
         ("t + t", "distribute"),
         ("2 * t", "distribute"),
         ("-t", "distribute"),
+        ("1 / t", "distribute"),
+        ("t > 2", "distribute"),
+        ("A**2", "apply"),
         ("np.ones(2) @ t", "A.T @ x"),
         ("x[1]", "gather()"),
         ("np.asarray(x)", "gather()"),
@@ -180,3 +183,15 @@ def test_a_missing_operator_names_what_to_use(statement, advice):
     A = ud.distribute(MATRIX)
     names = {"np": np, "A": A, "t": ud.Tensor.from_scipy(MATRIX), "x": A.scatter(np.ones(2))}
     assert advice in refusal(exec, statement, names)
+
+
+def test_local_takes_arithmetic_in_place():
+    x = ud.distribute("gallery:poisson2d:2").scatter(np.arange(4.0))
+    x.local += 1
+    assert x.gather().tolist() == [1, 2, 3, 4]
+
+
+def test_a_command_explains_a_converged_residual_above_the_tolerance(cli):
+    solve = "solve", "gallery:poisson2d:9", "-o", "x.npy", "--overwrite"
+    assert "above rtol" in cli(*solve, "--rtol", "1e-19").stdout
+    assert "above rtol" not in cli(*solve).stdout

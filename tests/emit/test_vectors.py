@@ -50,7 +50,7 @@ def test_the_width_changes_no_bit(monkeypatch, format, distinct, dtype, columns)
 
 
 @pytest.mark.parametrize(
-    ("format", "dtype", "columns"), [("sell(8,16)", "f8", 40), ("dia_i", "f8", 8), ("csr", "f4", 16), ("csr", "c16", 4)]
+    ("format", "dtype", "columns"), [("sell(8,16)", "f8", 40), ("dia_i", "f8", 8), ("csr", "f4", 16)]
 )
 def test_a_result_that_is_written_past_the_cache_is_the_same(monkeypatch, format, dtype, columns):
     matrix = band(1000, dtype)
@@ -60,7 +60,8 @@ def test_a_result_that_is_written_past_the_cache_is_the_same(monkeypatch, format
     monkeypatch.setattr(scheduling, "_STREAMED_BYTES", 0)
     t = ud.Tensor.from_scipy(matrix, format)
     operation = Operation(np.dtype(dtype), many_columns=True)
-    assert "-streamed" in ProductListing(t._storage, operation, columns, "c").programs(None)[0].source
+    source = ProductListing(t._storage, operation, columns, "c").programs(None)[0].source
+    assert "_stream(&y" in source and ("ahead" in source) == format.startswith("sell")
     memory = np.empty(wanted.size + 16, dtype)
     for start in range(16):  # every alignment of the result
         out = memory[start : start + wanted.size].reshape(wanted.shape)

@@ -54,9 +54,10 @@ def _lines_agree(shown: str, printed: str) -> bool:
 
 def _numbers_agree(shown: re.Match, printed: re.Match) -> bool:
     low, high = sorted(float(match[0].replace(",", "")) for match in (shown, printed))
-    if "e-" in shown[0] + printed[0]:
-        return max(abs(low), abs(high)) < 1e-12 or 0 < high <= 30 * low
     before = shown.string[: shown.start()]
+    is_setting = re.search(r"(tol\W*|short of )$", before)
+    if "e-" in shown[0] + printed[0] and not is_setting:
+        return max(abs(low), abs(high)) < 1e-12 or 0 < high <= 30 * low
     after = shown.string[shown.end() :]
     if re.match(" (more )?iteration", after) or re.search(r"[iI]terations?[:=]? ?$", before):
         return high - low <= 1 + high / 10

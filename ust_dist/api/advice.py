@@ -28,6 +28,7 @@ _INSTEAD = {
     },
     "DistArray": {
         "toarray todense tolist data": "gather()",
+        "compute": "gather(), or to_dask_dataframe().compute() for a frame with the labels",
         "transpose": "X.T",
         "reshape ravel flatten": "x[:, None] to make a column, X[:, 0] to make a vector, or gather()",
     },

@@ -57,6 +57,10 @@ class DistArray(ReducibleArray):
         vector.restore_user_order()
         return vector.worker.device.export(vector.array, vector.dtype)
 
+    @local.setter
+    def local(self, values: Any) -> None:
+        self.local[...] = values  # `x.local += 1` ends with this assignment
+
     @property
     def local_rows(self) -> range:
         """The rows of the whole array that `local` holds.

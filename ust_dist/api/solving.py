@@ -115,7 +115,7 @@ def solve(
     allows. If the rows differ widely in size, the test must also hold once they are equilibrated.
 
     The options from `coordinates` to `subdomain` are those of `preconditioner`, with the same meanings of None. They
-    need a `precond` that is a name.
+    need a `precond` that is the name of a preconditioner which takes them.
 
     Args:
         A: A DistTensor, a matrix-free operator, or any source of `distribute`, which is then loaded in this process.

@@ -286,7 +286,8 @@ class Tensor(StoredTensor):
     def __add__(self, *other: Any) -> NoReturn:
         raise InputError("A Tensor has no arithmetic but @. Load it with ust_dist.distribute, or use to_scipy().")
 
-    __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __neg__ = __abs__ = __add__
+    __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = __pow__ = __add__
+    __neg__ = __abs__ = __lt__ = __le__ = __gt__ = __ge__ = __add__
 
     def __getitem__(self, *index_and_values: Any) -> NoReturn:
         raise InputError("A Tensor is not indexed. Use to_scipy(), or load it with ust_dist.distribute and use select.")

@@ -1,7 +1,7 @@
 """The part of a DistTensor that computes new tensors and sums from it."""
 
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import numpy as np
 
@@ -9,6 +9,7 @@ from ust_dist.api import algebra, expressions, selection
 from ust_dist.api.array import DistArray
 from ust_dist.api.handle import TensorView
 from ust_dist.api.operator import DistOperator
+from ust_dist.errors import InputError
 
 
 class TensorExpressions(DistOperator):
@@ -39,6 +40,9 @@ class TensorExpressions(DistOperator):
         if not algebra.is_number(other):
             raise algebra.wrong_operand(other, "/")
         return type(self)(algebra.times_number(self._view, other, divide=True))
+
+    def __pow__(self, exponent: Any) -> NoReturn:
+        raise InputError("A DistTensor has no powers. Use A * A or A @ A, or apply for a function of each entry.")
 
     def _combined(self, other: Any, ufunc: np.ufunc, symbol: str) -> Self:
         if isinstance(other, TensorExpressions):

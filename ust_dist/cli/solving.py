@@ -298,9 +298,12 @@ def _summary(solution: ud.Solution, report: dict[str, Any]) -> str:
     verdicts = {"converged": "Converged", "least_squares": "Converged to the least-squares solution"}
     resumed = "" if solution.resumed_from is None else f"Resumed from iteration {solution.resumed_from:,}. "
     systems = f", the worst of {solution.residuals.size:,} systems" if solution.residuals.size > 1 else ""
+    excused = solution.reason == "converged" and solution.residual > solution.rtol
+    excuse = " That is above rtol, because of rounding, boundary rows or the rows' units." if excused else ""
     return (
         f"{resumed}{verdicts.get(solution.reason, f'Stopped ({solution.reason})')} after "
         f"{counted(solution.iterations, 'iteration')} in {solution.seconds:.3g} s, with a true residual of "
-        f"{solution.residual:.2e}{systems}.\nThe method was {solution.method} with {solution.precond}, set up in "
-        f"{solution.setup_seconds:.3g} s.\nb is {report['rhs']}; the solution is in {report['output']}."
+        f"{solution.residual:.2e}{systems}.{excuse}\n"
+        f"The method was {solution.method} with {solution.precond}, set up in {solution.setup_seconds:.3g} s.\n"
+        f"b is {report['rhs']}; the solution is in {report['output']}."
     )

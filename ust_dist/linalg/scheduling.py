@@ -35,11 +35,14 @@ def cpu_schedule(product: Product, storage: Storage, columns: int) -> Schedule:
 def _gains_from_streaming(product: Product, storage: Storage, columns: int) -> bool:
     """Whether the result is larger than the cache, and its rows are whole cache lines.
 
-    A row of blocks stores too much at once, and would wait for the memory.
+    Only real sums have vector stores. A row of blocks stores too much at once, and would wait for the memory.
     """
-    row_bytes = columns * product.operation.dtype.itemsize
+    dtype = product.operation.dtype
+    if dtype.kind != "f" or product.gathers_blocks:
+        return False
+    row_bytes = columns * dtype.itemsize
     rows = math.prod(storage.shape[dimension] for dimension in product.output)
-    return row_bytes % _CACHE_LINE == 0 and rows * row_bytes > _STREAMED_BYTES and not product.gathers_blocks
+    return row_bytes % _CACHE_LINE == 0 and rows * row_bytes > _STREAMED_BYTES
 
 
 def _gathering_schedule(product: Product, storage: Storage, columns: int, prefetch: int) -> Tasks:

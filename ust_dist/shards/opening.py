@@ -14,7 +14,7 @@ from ust_dist.readers.hints import NO_HINTS, Hints
 from ust_dist.readers.source import MemorySource, Source
 from ust_dist.shards.outputs import files_among
 from ust_dist.shards.pool import LocalSource
-from ust_dist.shards.sources import entries_of, open_source
+from ust_dist.shards.sources import DIFFERENT_MATRICES, entries_of, open_source
 from ust_dist.shards.visibility import wait_for_inputs
 from ust_dist.tensor.entries import Entries
 from ust_dist.tensor.grouping import offsets
@@ -74,7 +74,7 @@ def open_on_all_ranks(comm: Comm, given: object) -> Source:
     may_differ = comm.size > 1 and not isinstance(given, str | os.PathLike)  # files have been compared already
     contents = source.checksum() if may_differ and isinstance(source, MemorySource) else 0
     if not comm.same((source.shape, source.dtype, contents)):
-        raise InputError("The ranks gave different matrices. Give all the same one, or use from_local_rows.")
+        raise InputError(DIFFERENT_MATRICES)
     return source
 
 

@@ -17,6 +17,7 @@ from ust_dist.shards.placement import MovedRows, choose_cut, find_again
 from ust_dist.shards.pool import EntryPool
 from ust_dist.shards.routing import route_entries
 from ust_dist.shards.shard import Cut, Shard
+from ust_dist.shards.sources import DIFFERENT_MATRICES
 from ust_dist.tensor.entries import Entries
 from ust_dist.tensor.types import Array
 
@@ -96,7 +97,7 @@ def partition_source(
     pool = EntryPool(comm, source, budget)
     cut, moved = choose_cut(pool, shards, by, recipe)
     if not comm.same(cut.checksum):
-        raise InputError("The ranks gave different matrices. Give all the same one, or use from_local_rows.")
+        raise InputError(DIFFERENT_MATRICES)
     partition = Partition(cut, recipe, moved.method if moved else None)
     first_shard = assign_shards([1] * cut.shards, comm.size)
     budget.tidy()

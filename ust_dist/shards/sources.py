@@ -19,6 +19,11 @@ from ust_dist.tensor.duplicates import check_rule_for_summed
 from ust_dist.tensor.entries import Entries
 from ust_dist.tensor.storage import Storage
 
+DIFFERENT_MATRICES = (
+    "The ranks gave different matrices. Give all the same one, or use from_local_rows for each rank's rows, or "
+    "local_entries for contributions to any rows. New values are given in the same way as the first ones."
+)
+
 log = logging.getLogger("ust_dist")
 
 

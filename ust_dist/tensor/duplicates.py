@@ -65,6 +65,7 @@ def combine(values: Array, first: Array, rule: str | None, coordinates: Callable
         if wrapped.any():
             raise InputError(
                 f"The duplicates at {place(wrapped)}, counted from 0, add up to more than {dtype} holds. "
-                'Convert the values to floating point. For a text or Parquet file, `field="real"` does that.'
+                'Convert the values to floating point. For a text or Parquet file, `field="real"` does that, '
+                "and for a dataframe dtype=float."
             )
     return combined

@@ -61,7 +61,7 @@ def require_hermitian(matrix: LinearOperator, name: str) -> None:
         kind = "Hermitian" if matrix.dtype.kind == "c" else "symmetric"
         raise InputError(
             f"{name} is not {kind}, which eigsh needs. If boundary conditions have replaced rows but not their "
-            "columns, remove both with select. For singular values, use svd."
+            "columns, zero those columns too, or remove both with select in Python. For singular values, use svd."
         )
 
 
