@@ -277,7 +277,8 @@ def test_from_a_git_url(env, source):
 
 
 def test_every_extra_for_users_is_tried():
-    for_users = {name for name in PROJECT["optional-dependencies"] if not name.startswith(("test", "lint", "bench"))}
+    for_contributors = ("test", "lint", "bench", "docs")
+    for_users = {name for name in PROJECT["optional-dependencies"] if not name.startswith(for_contributors)}
     assert for_users == {"mpi", *FEATURES, *CUDA_EXTRAS}
 
 
